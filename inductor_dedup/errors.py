@@ -1,0 +1,13 @@
+"""The errors and the warning that users can catch."""
+
+
+class SettingsError(ValueError):
+    """An argument of ``install()`` or an ``INDUCTOR_DEDUP*`` variable has a bad value."""
+
+
+class UnsupportedTorchError(RuntimeError):
+    """Something that a stage hooks into is missing from this torch, or has another shape."""
+
+
+class FallbackWarning(RuntimeWarning):
+    """A stage has left its work to stock PyTorch."""

@@ -1,0 +1,65 @@
+"""Inductor's config: our flag in it, and the settings that our memos must honour."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import SimpleNamespace
+
+from .patching import Patches, find
+
+FLAG = "dedup_user_triton_kernels"
+
+
+def add_flag(patches: Patches, default: bool) -> Callable[[], bool]:
+    """Add ``torch._inductor.config.dedup_user_triton_kernels``. Returns its reader."""
+    config = find("torch._inductor.config:")
+    entries = find("torch._inductor.config:_config")
+    left_out_of_keys = find("torch._inductor.config:_cache_config_ignore_prefix")
+    entry_type = find("torch.utils._config_module:_ConfigEntry")
+    declared = find("torch.utils._config_module:Config")(default=default, value_type=bool)
+    named = "name" in inspect.signature(entry_type).parameters
+
+    def entries_changed() -> None:
+        # The config caches its hash and, in later releases, its contents.
+        state = vars(config)
+        if "_is_dirty" in state:
+            config._is_dirty = True
+        for variable, value in (("_hash_dirty_var", True), ("_get_dict_dirty_keys_var", None)):
+            if variable in state:
+                state[variable].set(value)
+
+    def remove() -> None:
+        del entries[FLAG]
+        left_out_of_keys.remove(FLAG)
+        entries_changed()
+
+    entries[FLAG] = entry_type(declared, FLAG) if named else entry_type(declared)
+    # Left out, so that keys are stock's when the flag is off. We add to them when it is on.
+    left_out_of_keys.append(FLAG)
+    patches.on_undo(remove)
+    entries_changed()
+    return lambda: bool(getattr(config, FLAG, False))
+
+
+def on_reset(patches: Patches, clear: Callable[[], None]) -> None:
+    """Call ``clear`` on ``torch.compiler.reset()`` and on ``fresh_cache()``."""
+
+    def reset_code_caches(original: Callable[[], None]) -> None:
+        clear()
+        original()
+
+    patches.wrap("torch._dynamo:reset_code_caches", reset_code_caches)
+    registered = find("torch._inductor.utils:_registered_caches")
+    cache = SimpleNamespace(cache_clear=clear)
+    registered.append(cache)
+    patches.on_undo(lambda: registered.remove(cache))
+
+
+def cache_scope() -> str | None:
+    """The tag that results are shared under, or None if the user has disabled caches."""
+    import torch
+
+    if torch._inductor.config.force_disable_caches:
+        return None
+    return str(torch.compiler.config.cache_key_tag)

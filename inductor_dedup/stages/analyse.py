@@ -1,0 +1,56 @@
+"""Analyse once: memoise which pointers a kernel writes, and its text with its helpers'."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from ..fingerprint import IndescribableError, source_of
+from ..memo import Memo
+from ..seams import analysis
+from ..seams.declarations import jit_function
+from ..seams.patching import Patches
+from .context import Context
+
+
+class Analyse:
+    """Both memos are keyed by values read at each call, so a rebound global is a miss."""
+
+    def __init__(self, context: Context, patches: Patches) -> None:
+        self._context, self._guard = context, context.guard("analyse")
+        self._answers: Memo[Any] = context.memo()
+        self._closures: Memo[str] = context.memo()
+        analysis.intercept_analysis(patches, self._analyse)
+        analysis.intercept_closure(patches, self._closure)
+
+    def _analyse(self, request: analysis.Request) -> Any:
+        if not self._context.enabled():
+            return request.stock()
+        identity = None
+        with self._guard():
+            with contextlib.suppress(IndescribableError):
+                identity = request.identity()
+            if identity and not identity.source.unique_because:
+                for key in (identity, (identity, request.caller())):
+                    if (known := self._answers.get(key)) is not None:
+                        return copy.deepcopy(known)  # callers keep the answer, and may change it
+        answer, failed = request.run()
+        with self._guard():
+            self._context.ledger.count(source_of(jit_function(request.kernel)), "analyses")
+            if identity:
+                key = (identity, request.caller()) if failed else identity
+                self._answers.put(key, copy.deepcopy(answer))
+        return answer
+
+    def _closure(self, kernel: Any, stock: Callable[[], str]) -> str:
+        source = None
+        if self._context.enabled():
+            with self._guard():
+                source = source_of(kernel)
+        if source is None or source.unique_because:
+            return stock()
+        if (text := self._closures.get(source)) is None:
+            self._closures.put(source, text := stock())
+        return text

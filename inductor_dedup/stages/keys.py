@@ -1,0 +1,51 @@
+"""Keeps cache entries made with us apart from stock's, and from those of other releases."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import uuid
+from pathlib import Path
+from typing import Any
+
+from ..fingerprint import digest, source_of
+from ..seams import cache_keys
+from ..seams.declarations import declaration_of, jit_function
+from ..seams.patching import Patches
+from .context import Context
+
+
+@functools.cache
+def _own_source() -> str:
+    root, hasher = Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(root.rglob("*.py")):
+        hasher.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+    return hasher.hexdigest()
+
+
+def _facts(kernels: list[Any], *, authored: bool) -> list[str]:
+    """For each kernel, what our output depends on and stock leaves out of its keys."""
+    facts = {}
+    for kernel in {id(kernel): kernel for kernel in kernels}.values():
+        source = source_of(jit_function(kernel))
+        declared = declaration_of(kernel, authored=authored)
+        configs = [config.all_kwargs() for config in getattr(kernel, "configs", ())]  # in order
+        facts[id(kernel)] = digest((source.unique_because or source.digest, declared, configs))
+    return [facts[id(kernel)] for kernel in kernels]
+
+
+def attach(context: Context, patches: Patches) -> None:
+    """While the flag is on, put our source and settings into both cache keys."""
+    guard = context.guard("keys")
+
+    def extra(gm: Any) -> object:
+        if not context.enabled():
+            return None
+        with guard():
+            facts = _facts(cache_keys.launched_kernels(gm), authored=False)
+            facts += _facts(cache_keys.kernels_inside_ops(gm), authored=True)
+            return _own_source(), context.settings.tuning, sorted(context.active), digest(facts)
+        return uuid.uuid4().hex  # a miss is always safe
+
+    cache_keys.extend_keys(patches, extra)
+    cache_keys.on_hit(patches, lambda: context.ledger.graph(from_cache=True))

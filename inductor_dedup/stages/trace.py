@@ -1,0 +1,44 @@
+"""Trace once: cut what each further call site of a kernel costs. No graph or guard changes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..fingerprint import source_of
+from ..seams import cache_keys, decomposition, dynamo
+from ..seams.declarations import jit_function
+from ..seams.patching import Patches
+from .context import Context
+
+
+def cdiv(context: Context, patches: Patches) -> None:
+    """Fold ``triton.cdiv`` and ``triton.next_power_of_2`` of constants."""
+    dynamo.fold_helpers(patches, context.enabled, context.guard("cdiv"))
+
+
+def grids(context: Context, patches: Patches) -> None:
+    """Trace a grid function once for a launch, not once for each config."""
+    dynamo.compute_grids(patches, context.enabled, context.guard("grids"))
+
+
+def decompose(context: Context, patches: Patches) -> None:
+    """Skip the post-grad retrace of launches that clone nothing."""
+    decomposition.rewrite_directly(patches, context.enabled, context.guard("decompose"))
+
+
+def aot_key(context: Context, patches: Patches) -> None:
+    """Give identical inference graphs one AOTAutograd cache key.
+
+    A training entry holds a backward graph that looks its kernels up by index, so it keeps
+    stock's key. So does a graph with a kernel that only its index tells from another.
+    """
+    guard = context.guard("aot_key")
+
+    def applies(gm: Any) -> bool:
+        with guard():
+            kernels = cache_keys.launched_kernels(gm) if context.enabled() else []
+            unique = (source_of(jit_function(kernel)).unique_because for kernel in set(kernels))
+            return bool(kernels) and not any(unique) and cache_keys.is_inference(gm)
+        return False
+
+    cache_keys.ignore_side_table_indices(patches, applies)

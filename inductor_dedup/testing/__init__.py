@@ -1,0 +1,39 @@
+"""Test ``torch.compile`` with Triton kernels on any machine, with or without a GPU.
+
+::
+
+    device = testing.enable()
+    with testing.record() as seen:
+        torch.compile(model)(torch.ones(8, device=device))
+    assert seen.definitions == [1]
+"""
+
+from __future__ import annotations
+
+import functools
+
+from .recording import Cubin, Launch, Recording, record
+
+__all__ = ["Cubin", "Launch", "Recording", "enable", "record"]
+
+
+@functools.cache
+def enable() -> str:
+    """Prepare this process, before it compiles anything, and return the device to use.
+
+    That is ``"cuda"`` where there is a GPU. Elsewhere it is ``"cpu"``, and a stand-in GPU
+    takes the place of one for the rest of the process.
+    """
+    import torch
+
+    from . import recording
+
+    if torch.cuda.is_available():
+        recording.watch_cubins(prepare_worker=None)
+        return "cuda"
+    from . import driver, inductor
+
+    driver.activate()
+    inductor.compile_for_cuda()
+    recording.watch_cubins(prepare_worker=driver.activate)
+    return "cpu"

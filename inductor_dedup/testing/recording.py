@@ -1,0 +1,164 @@
+"""Observes what torch and Triton really do, without asking the plug-in."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..seams.patching import Patches, find
+
+_AUTOTUNER = "torch._inductor.runtime.triton_heuristics:CachingAutotuner"
+_TUNING_BLOCK = re.compile(
+    r'\Ar?"""\nCompile-time auto-tuning block.*?"""\n', re.DOTALL
+)  # a docstring
+
+Timing = Callable[[str, dict[str, Any]], float]
+"""Milliseconds for a kernel's name and one of its configs."""
+
+
+@dataclass(frozen=True)
+class Cubin:
+    """A binary that Triton built. A hit in its disk cache is not one."""
+
+    kernel: str
+    in_worker: bool
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A user kernel's name with one of its configs."""
+
+    kernel: str
+    config: dict[str, Any]
+
+
+@dataclass
+class Recording:
+    """What happened inside one ``record()`` block."""
+
+    execute: bool = True
+    modules: list[str] = field(default_factory=list)  # generated code, one for each graph
+    analyses: int = 0
+    benchmarks: list[Launch] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)  # replays of CUDA graphs are not seen
+    cubins: list[Cubin] = field(default_factory=list)  # filled in when the block ends
+
+    @property
+    def definitions(self) -> list[int]:
+        """The number of user-kernel definitions in each module that has any."""
+        bodies = (_TUNING_BLOCK.sub("", module) for module in self.modules)
+        return [n for body in bodies if (n := body.count("custom_kernel=True"))]
+
+    def built(self, kernel: str) -> int:
+        """The number of cubins built for the kernel of that name."""
+        return sum(cubin.kernel == kernel for cubin in self.cubins)
+
+
+active: list[Recording] = []
+
+
+@functools.cache
+def _cubin_log() -> Path:
+    """A file, so that compile workers can report too."""
+    handle, path = tempfile.mkstemp(prefix="inductor-dedup-cubins-")
+    os.close(handle)
+    atexit.register(Path(path).unlink, missing_ok=True)
+    return Path(path)
+
+
+@functools.cache
+def _log_cubins_to(log: Path) -> None:
+    compilation = find("triton:knobs.compilation")
+    previous = compilation.listener
+
+    def listener(*, src: Any, cache_hit: bool, **more: Any) -> None:
+        if previous:
+            previous(src=src, cache_hit=cache_hit, **more)
+        if not cache_hit:
+            with log.open("a") as file:
+                print(src.name, os.getpid(), file=file)
+
+    compilation.listener = listener
+
+
+def _in_worker(
+    log: Path, prepare: Any, job: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if prepare:
+        prepare()
+    _log_cubins_to(log)
+    return job(*args, **kwargs)
+
+
+def watch_cubins(prepare_worker: Callable[[], None] | None) -> None:
+    """From now on, note each cubin built here or in a worker."""
+
+    def submit(original: Any, pool: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(pool, _in_worker, _cubin_log(), prepare_worker, *args, **kwargs)
+
+    _log_cubins_to(_cubin_log())
+    Patches().wrap("torch._inductor.compile_worker.subproc_pool:SubprocPool.submit", submit)
+
+
+def _launch(autotuner: Any, launcher: Any) -> Launch:
+    config = launcher.config
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    return Launch(autotuner.fn.__name__, {**config.kwargs, **options})
+
+
+@contextlib.contextmanager
+def record(
+    *, timing: Timing | None = None, execute: bool = True, launches: bool = True
+) -> Iterator[Recording]:
+    """Count the work done for user kernels inside the block.
+
+    Args:
+        timing: replaces each benchmark's result, to choose the winner.
+        execute: False makes the stand-in skip launches, where only counts matter.
+        launches: False leaves launches unobserved, so that they cost what they always do.
+    """
+    seen, patches = Recording(execute), Patches()
+
+    def analyse(original: Any, *args: Any, **kwargs: Any) -> Any:
+        seen.analyses += 1
+        return original(*args, **kwargs)
+
+    def bench(original: Any, autotuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
+        measured = original(autotuner, launcher, *args, **kwargs)
+        if not autotuner.custom_kernel:
+            return measured
+        seen.benchmarks.append(launch := _launch(autotuner, launcher))
+        return timing(launch.kernel, launch.config) if timing else measured
+
+    def run(original: Any, autotuner: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(autotuner, *args, **kwargs)
+        if autotuner.custom_kernel:
+            seen.launches.append(_launch(autotuner, autotuner.launchers[0]))
+        return result
+
+    patches.wrap("torch._higher_order_ops.triton_kernel_wrap:generate_ttir", analyse)
+    patches.wrap(f"{_AUTOTUNER}.bench", bench)
+    if launches:
+        patches.wrap(f"{_AUTOTUNER}.run", run)
+    lowering = find("torch._inductor.graph:GraphLowering")
+    patches.on_undo(
+        functools.partial(setattr, lowering, "save_output_code", lowering.save_output_code)
+    )
+    lowering.save_output_code = seen.modules.append
+    start = len(_cubin_log().read_text())
+    active.append(seen)
+    try:
+        yield seen
+    finally:
+        active.pop()
+        patches.undo()
+        lines = map(str.split, _cubin_log().read_text()[start:].splitlines())
+        seen.cubins = [Cubin(name, int(pid) != os.getpid()) for name, pid in lines]

@@ -1,0 +1,25 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.search(r'__version__ = "(.+)"', (HERE / "inductor_dedup/__init__.py").read_text())[1]
+
+setup(
+    name="inductor-dedup",
+    version=VERSION,
+    description="Pay for each distinct user-defined Triton kernel once under torch.compile",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=find_packages(include=["inductor_dedup*"]),
+    package_data={"inductor_dedup": ["py.typed"]},
+    python_requires=">=3.10",
+    install_requires=["torch>=2.9"],  # its GPU builds pin the Triton they need
+    extras_require={
+        "testing": ["numpy"],
+        "benchmarks": ["numpy", "einops", "packaging", "liger-kernel==0.6.4", "fla-core==0.4.0"],
+        "test": ["pytest", "pytest-xdist", "expecttest", "setuptools"],
+        "lint": ["ruff", "mypy"],
+    },
+)

@@ -1,0 +1,58 @@
+import os
+
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # tests of the pool ask for more
+
+import pytest
+import torch
+from torch._inductor.utils import clear_caches
+
+import inductor_dedup
+from inductor_dedup import testing
+
+DEVICE = testing.enable()
+
+
+def pytest_report_header():
+    where = torch.cuda.get_device_name() if DEVICE == "cuda" else "the stand-in GPU"
+    return f"torch {torch.__version__} on {where}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and DEVICE != "cuda":
+        pytest.skip("needs a real GPU")
+
+
+@pytest.fixture
+def device():
+    return DEVICE
+
+
+@pytest.fixture(scope="session")
+def shared_triton_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("triton")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch, shared_triton_cache):
+    """Each test starts uninstalled, with Inductor's caches empty. Only cubins are shared."""
+    for name in [name for name in os.environ if name.startswith("INDUCTOR_DEDUP")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(shared_triton_cache))
+    torch.compiler.reset()
+    clear_caches()
+    yield
+    inductor_dedup.uninstall()
+    inductor_dedup.report(clear=True)
+
+
+@pytest.fixture
+def no_cubins(tmp_path, monkeypatch):
+    """An empty Triton cache, for tests that count cubins."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    return tmp_path / "triton"
+
+
+@pytest.fixture
+def installed():
+    inductor_dedup.install(strict=True)
