@@ -52,7 +52,7 @@ def measure(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     workload = WORKLOADS[request["workload"]]
     model, inputs = workload.build(device, dtype, request["opaque"], request["layers"])
     if device != "cuda":
-        inputs = [x for x in inputs if len(x) <= 256][-2:]  # the interpreter is slow
+        inputs = [x[: 16 * (i + 1)] for i, x in enumerate(inputs[-2:])]  # the interpreter is slow
     torch._dynamo.config.recompile_limit = 1024
 
     def step(x: torch.Tensor) -> torch.Tensor:
@@ -81,6 +81,10 @@ def measure(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     if device == "cuda" and request["replay"]:
         import replay
 
+        result["known_kernel"] = {
+            "expected": replay.KNOWN_MICROSECONDS,
+            **replay.measure_known_kernel(),
+        }
         result["replay"] = {len(x): replay.measure(lambda x=x: step(x)) for x in inputs}
     result["cudagraph_skips"] = counters["inductor"]["cudagraph_skips"]
     torch.save(outputs, folder / "outputs.pt")

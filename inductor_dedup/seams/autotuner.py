@@ -63,6 +63,12 @@ class Tuning:
     def path(self) -> str:
         return str(self.autotuner.filename)
 
+    def benchmark_without_modes(self) -> dict[Any, float]:
+        """A graph's first run is under torch's own modes, which slow every flush of the L2 cache."""
+        no_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes")
+        with find("torch:_C.DisableTorchFunction")(), no_dispatch_modes():
+            return self.benchmark()
+
     def winner(self, timings: dict[Any, float]) -> Fields:
         return _identity(min(timings, key=timings.__getitem__).config)
 

@@ -13,7 +13,10 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
+
 from ..errors import UnsupportedTorchError
+from ..memo import Memo
 from . import kernel_text
 from .loading import Kernel
 from .patching import Guard, Patches, find
@@ -179,6 +182,20 @@ class Request:
     def stock(self) -> Any:
         """Leave this site to stock altogether."""
         return self._original(self._wrapper, *self.site.arguments.values())
+
+
+def memoise_grid_printing(patches: Patches, enabled: Callable[[], bool], memo: Memo[str]) -> None:
+    """Stock prints each config's grid three times at every site, even to find it in its cache."""
+
+    def printing(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or not isinstance(args[0], sympy.Integer) or not enabled():
+            return original(*args, **kwargs)
+        if (text := memo.get(key := (original, args[0].p))) is None:
+            memo.put(key, text := original(*args))
+        return text
+
+    patches.wrap("torch._inductor.codegen.wrapper:pexpr", printing)
+    patches.wrap("torch._inductor.codegen.wrapper:cexpr", printing)
 
 
 def intercept(

@@ -27,6 +27,7 @@ class Kernel:
     entry: str
     source: str
     device: int | None
+    signature: dict[str, str]  # Triton's type for each argument
     configs: dict[Binary, dict[str, Any]]  # as Inductor emits them
     tuning: TuningKey | None
     best_config: Any  # Inductor's record of this text's winner, if it keeps one

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from types import SimpleNamespace
 from typing import Any
 
 import triton
 
 from . import loading
 from .declarations import LAUNCH, LAUNCH_PARAMETERS
-from .patching import Patches, find
+from .patching import Patches, exists, find
 
 _MODULE = "torch._inductor.async_compile"
 _PATHS = "torch._inductor.runtime.runtime_utils"
@@ -44,6 +48,42 @@ def on_traced_launch(patches: Patches, notify: Callable[[], None]) -> None:
 def start() -> None:
     """Start the workers, unless the user has told Inductor not to start them early."""
     find(f"{_MODULE}:maybe_warm_pool")()
+
+
+def hash_as_workers_do(patches: Patches, enabled: Callable[[], bool]) -> None:
+    """Let this process and the workers find each other's binaries.
+
+    Torch 2.11 and 2.12 switch to their own ``ptxas`` at the first kernel. By then Triton has
+    memoised the old one's version here, but not in workers, and the version is in its hashes.
+    """
+    switch = f"{_MODULE}:_set_triton_ptxas_path"
+    version = "triton.backends.nvidia.compiler:get_ptxas_version"
+    if not (exists(switch) and exists(f"{version}.cache_clear")):
+        return
+    forget_once = functools.cache(find(f"{version}.cache_clear"))
+
+    def set_path(original: Callable[[], None]) -> None:
+        original()
+        if enabled():
+            forget_once()
+
+    patches.wrap(switch, set_path)
+
+
+def build_launcher(kernel: loading.Kernel) -> threading.Thread:
+    """Start on the C launcher, which Triton before 3.7 builds with gcc for each signature."""
+    function = SimpleNamespace(arg_names=list(kernel.signature))
+    source = SimpleNamespace(fn=function, signature=kernel.signature, constants={})
+    launcher = triton.runtime.driver.active.launcher_cls
+
+    def run() -> None:
+        # It fails on the made-up metadata, once the launcher is in Triton's cache.
+        with contextlib.suppress(Exception):
+            launcher(source, None)
+
+    thread = threading.Thread(target=run, name="inductor_dedup launcher", daemon=True)
+    thread.start()
+    return thread
 
 
 def cache_directory(device: int | None) -> str:

@@ -11,6 +11,7 @@ import contextvars
 import os
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
+from threading import Thread
 from typing import Any
 
 from ..fingerprint import Binary, Fields
@@ -31,6 +32,8 @@ class Compile:
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context, self._guard = context, context.guard("compile")
         self._jobs: Memo[Future[str | None]] = context.memo()
+        self._launchers: Memo[Thread] = context.memo()
+        pool.hash_as_workers_do(patches, context.enabled)
         pool.on_traced_launch(patches, self._start_pool)
         autotuner.intercept_compile(patches, self._compile_here)
         context.on_defined.append(self._defined)
@@ -58,6 +61,13 @@ class Compile:
             self._jobs.put(key, job)
         return job
 
+    def _launcher(self, kernel: Kernel) -> Thread:
+        """The thread that builds the launcher for this kernel's signature."""
+        key = (pool.cache_directory(kernel.device), *kernel.signature.values())
+        if (thread := self._launchers.get(key)) is None:
+            self._launchers.put(key, thread := pool.build_launcher(kernel))
+        return thread
+
     def _start(self, kernels: Iterable[Kernel]) -> None:
         for kernel in kernels:
             if not kernel.started:
@@ -69,6 +79,7 @@ class Compile:
         with self._guard():
             if pool.usable():
                 kernel.load_late = True
+                self._launcher(kernel)
                 if pool.ready():
                     self._start(kernel.siblings)
 
@@ -81,6 +92,7 @@ class Compile:
                     jobs = [self._job(kernel, binary) for binary in kernel.wanted]
                     self._start(kernel.siblings)
                     concurrent.futures.wait(jobs)
+                    self._launcher(kernel).join()
         if not here:
             return load(kernel)
         token = _compiling_here.set(kernel)

@@ -116,6 +116,7 @@ class Define:
             entry=entry,
             source=source,
             device=draft.triton_meta["device"].index,
+            signature=draft.triton_meta["signature"],
             configs=configs,
             tuning=tuning,
             best_config=record,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..fingerprint import source_of
-from ..seams import cache_keys, decomposition, dynamo
+from ..seams import cache_keys, decomposition, definitions, dynamo
 from ..seams.declarations import jit_function
 from ..seams.patching import Patches
 from .context import Context
@@ -17,8 +17,9 @@ def cdiv(context: Context, patches: Patches) -> None:
 
 
 def grids(context: Context, patches: Patches) -> None:
-    """Trace a grid function once for a launch, not once for each config."""
+    """Trace a grid function once for a launch, not for each config, and print each size once."""
     dynamo.compute_grids(patches, context.enabled, context.guard("grids"))
+    definitions.memoise_grid_printing(patches, context.enabled, context.memo())
 
 
 def decompose(context: Context, patches: Patches) -> None:

@@ -72,7 +72,7 @@ class Tune:
         with self._guard():
             if (winner := self._recall(tuning.key)) and (timings := tuning.skip(winner)):
                 return timings
-        timings = tuning.benchmark()
+        timings = tuning.benchmark_without_modes() if tuning.key else tuning.benchmark()
         with self._guard():
             self._remember(tuning.key, tuning.winner(timings))
         return timings

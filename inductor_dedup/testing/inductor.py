@@ -99,7 +99,3 @@ def compile_for_cuda() -> None:
     )
     benchmarker = find("torch._inductor.runtime.benchmarking:benchmarker")
     benchmarker.benchmark = benchmarker.benchmark_gpu = run_once
-    # Some builds switch to their own ptxas at the first kernel, which moves Triton's cache keys.
-    getattr(
-        find("torch._inductor.runtime.compile_tasks:"), "_set_triton_ptxas_path", returns(None)
-    )()

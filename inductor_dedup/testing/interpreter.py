@@ -56,6 +56,9 @@ def _libdevice(name: str, *args: Any) -> Any:
 def _interpretable(fn: types.FunctionType) -> Any:
     """Rewrite a copy of ``fn``, because the interpreter writes into a function's globals."""
     scope = {**fn.__globals__, **inspect.getclosurevars(fn).nonlocals}
+    for name, value in scope.items():
+        if inspect.isfunction(value) and value.__module__.endswith(".libdevice"):
+            scope[name] = functools.partial(_libdevice, value.__name__)
     scope.update(_stand_in_tl=tl, _stand_in_core=tl.core)  # it patches the modules it finds here
     copy = types.FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, fn.__closure__)
     return interpreter.FunctionRewriter(functools.update_wrapper(copy, fn)).rewrite_ast()
@@ -75,11 +78,20 @@ def _reload(module: str, name: str) -> Any:
     return scope[name].fn
 
 
+def _patch_tensor(original: Any, tensor: Any, *args: Any) -> None:
+    """The interpreter turns a loop bound into an int in a way that NumPy 2.4 refuses."""
+    original(tensor, *args)
+    tensor.__index__ = lambda self: int(self.handle.data.item())
+
+
 @contextlib.contextmanager
 def _interpreting() -> Iterator[None]:
     """Make jit functions callable; afterwards undo that and whatever the interpreter patched."""
     owners = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base)
-    saved = [(owner, dict(vars(owner))) for owner in (*owners, libdevice, JITFunction)]
+    saved = [(owner, dict(vars(owner))) for owner in (*owners, libdevice, JITFunction, interpreter)]
+    interpreter._patch_lang_tensor = functools.partial(
+        _patch_tensor, interpreter._patch_lang_tensor
+    )
     JITFunction.__call__ = lambda self, *a, **k: _interpretable(self.fn)(*a, **k)
     JITFunction.__get__ = lambda self, x, _=None: self if x is None else functools.partial(self, x)
     for name, _ in inspect.getmembers(libdevice, inspect.isfunction):

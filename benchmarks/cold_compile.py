@@ -1,0 +1,173 @@
+"""Times cold compiles with stock PyTorch, with inductor_dedup, and with no user kernels (floor).
+
+Each sample is a fresh process with empty caches. Exits 1 if a sample fails or if its output
+disagrees with stock's.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any, NamedTuple
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent))  # measure this checkout
+
+import torch  # noqa: E402
+from modes import MODES  # noqa: E402
+from summary import STANDARD, render, summarise  # noqa: E402
+
+WORKLOADS = (*STANDARD, "spread", "plain")
+# Another tuning winner may round a 16-bit sum differently, and the layers amplify that.
+TOLERANCE = 0.05
+
+
+class Sample(NamedTuple):
+    workload: str
+    mode: str
+    round: int
+
+    def folder(self, root: Path) -> Path:
+        return root / f"{self.workload}-{self.mode}-{self.round}"
+
+
+def relative_error(got: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+    """The largest error of any output, relative to that output's norm."""
+    errors = [float((a - b).norm() / b.norm()) for a, b in zip(got, expected, strict=True)]
+    return max(errors) if all(map(math.isfinite, errors)) else math.inf
+
+
+def take(sample: Sample, root: Path, options: argparse.Namespace, after: Future | None) -> dict:
+    """Runs one sample in a process of its own."""
+    if after:
+        after.result()
+    mode, folder = MODES[sample.mode], sample.folder(root)
+    folder.mkdir()
+    request = {
+        "workload": sample.workload,
+        "layers": options.layers,
+        "replay": options.replay and sample.mode in ("stock", "dedup", "key"),
+        **vars(mode),
+    }
+    (folder / "request.json").write_text(json.dumps(request))
+    cache = sample._replace(mode=mode.caches_from or sample.mode).folder(root) / "cache"
+    environment = {
+        **{k: v for k, v in os.environ.items() if not k.startswith("INDUCTOR_DEDUP")},
+        "PYTHONPATH": os.pathsep.join([str(HERE.parent), os.environ.get("PYTHONPATH", "")]),
+        "TORCHINDUCTOR_CACHE_DIR": str(cache),
+        "TRITON_CACHE_DIR": str(cache / "triton"),
+        "TORCHINDUCTOR_COMPILE_THREADS": str(options.workers),
+    }
+    command = [sys.executable, str(HERE / "sample.py"), str(folder)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr[-2000:])
+    return {**sample._asdict(), **json.loads((folder / "result.json").read_text())}
+
+
+def plan(options: argparse.Namespace) -> list[Sample]:
+    """Every sample, each after the one whose caches it needs."""
+    samples: dict[Sample, None] = {}
+    for index in range(options.repeat):
+        for item in options.workloads:
+            workload, _, own_modes = item.partition(":")
+            for mode in own_modes.split(",") if own_modes else options.modes:
+                if workload not in WORKLOADS or mode not in MODES:
+                    sys.exit(f"cannot run {workload}:{mode}; see --help for the names")
+                for needed in filter(None, [MODES[mode].caches_from, mode]):
+                    samples[Sample(workload, needed, index)] = None
+    return sorted(samples, key=lambda sample: MODES[sample.mode].caches_from is not None)
+
+
+def compare(results: list[dict[str, Any]], root: Path) -> None:
+    """Gives each result its error against a sample of the same workload without the plug-in."""
+
+    def outputs(result: dict[str, Any]) -> list[torch.Tensor]:
+        return torch.load(Sample(*map(result.get, Sample._fields)).folder(root) / "outputs.pt")
+
+    real = [result for result in results if not MODES[result["mode"]].opaque]
+    stock = {r["workload"]: r for r in reversed(real) if MODES[r["mode"]].install is None}
+    for result in results:
+        reference = stock.get(result["workload"]) if result in real else None
+        result["error"] = relative_error(outputs(result), outputs(reference)) if reference else None
+
+
+def parse_arguments() -> argparse.Namespace:
+    gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        default=STANDARD if gpu else ["factory"],
+        metavar="WORKLOAD[:MODE,...]",
+        help=f"from {', '.join(WORKLOADS)} (default: the first six; without a GPU, factory)",
+    )
+    parser.add_argument(
+        "--modes",
+        type=lambda text: text.split(","),
+        default=["stock", "dedup", "floor"],
+        help=f"comma-separated, from {', '.join(MODES)} (default: stock,dedup,floor)",
+    )
+    parser.add_argument("--repeat", type=int, default=1, help="samples of each (default: 1)")
+    parser.add_argument("--jobs", type=int, default=1, help="samples at a time (default: 1)")
+    parser.add_argument(
+        "--workers", type=int, default=8 if gpu else 1, help="Inductor's compile workers"
+    )
+    parser.add_argument(
+        "--layers", type=int, default=None if gpu else 2, help="instead of each workload's own"
+    )
+    parser.add_argument("--replay", action="store_true", help="also time replay; needs a GPU")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    options = parser.parse_args()
+    for name in ("repeat", "jobs", "workers", "layers"):
+        if getattr(options, name) is not None and getattr(options, name) < 1:
+            parser.error(f"--{name} must be at least 1")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {options.json.parent}")
+    return options
+
+
+def main() -> int:
+    options = parse_arguments()
+    samples, problems = plan(options), []
+    futures: dict[Sample, Future] = {}
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(options.jobs) as pool:
+        root = Path(name)
+        for sample in samples:
+            after = futures.get(sample._replace(mode=MODES[sample.mode].caches_from))
+            futures[sample] = pool.submit(take, sample, root, options, after)
+        labels = {future: f"{s.workload} {s.mode}" for s, future in futures.items()}
+        print(f"Taking {len(samples)} samples", file=sys.stderr, flush=True)
+        try:
+            for count, future in enumerate(as_completed(labels), 1):
+                if error := future.exception():
+                    problems.append(f"{labels[future]} failed:\n{error}")
+                state = "FAILED" if error else f"{future.result()['seconds']:.1f} s"
+                print(f"[{count}/{len(samples)}] {labels[future]}: {state}", file=sys.stderr)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        results = [future.result() for future in labels if not future.exception()]
+        compare(results, root)
+    for result in results:
+        if (result["error"] or 0) > TOLERANCE:
+            problems.append(f"{result['workload']} {result['mode']} disagrees with stock")
+        if result["cudagraph_skips"]:
+            problems.append(f"{result['workload']} {result['mode']} ran without CUDA graphs")
+    if results:
+        summary = {"jobs": options.jobs, "workers": options.workers, **summarise(results)}
+        print(render(summary))
+        if options.json:
+            options.json.write_text(json.dumps(summary, indent=1))
+    print(*problems, sep="\n", file=sys.stderr)
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,30 @@
+"""The ways in which a workload can be compiled, and what each is compared with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from inductor_dedup.settings import STAGES
+
+
+@dataclass(frozen=True)
+class Mode:
+    install: dict[str, Any] | None = None  # arguments of install(); None is stock PyTorch
+    baseline: str = "stock"  # the mode that its ratio is taken against
+    opaque: bool = False  # user kernels are hidden in custom ops, so the output is not the model's
+    regional: bool = False  # compiled layer by layer
+    caches_from: str | None = None  # starts with the caches that this mode left
+
+
+MODES = {
+    "stock": Mode(),
+    "dedup": Mode({}),
+    "floor": Mode(opaque=True),
+    "key": Mode({"tuning": "key"}),
+    "regional": Mode(regional=True),
+    "regional+dedup": Mode({}, baseline="regional", regional=True),
+    "warm": Mode(caches_from="stock"),
+    "warm+dedup": Mode({}, baseline="warm", caches_from="dedup"),
+    **{f"no-{stage}": Mode({"disable": stage}, baseline="dedup") for stage in STAGES},
+}

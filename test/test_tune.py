@@ -1,0 +1,160 @@
+"""Which launches share a tuning, and what is compiled once a winner is known."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from cases import STATIC, blocks, launch_tuned, ramp, scale
+from support import restart
+
+import inductor_dedup
+from inductor_dedup import testing
+
+BY_SIZE = triton.autotune(blocks(16, 32, 64), key=["n"])(scale)
+BY_NOTHING = triton.autotune(blocks(16, 32, 64), key=[])(scale)
+
+
+def prefer(block):
+    return lambda kernel, config: 1.0 if config.get("BLOCK") == block else 2.0
+
+
+@triton.jit
+def negate(x, out, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, BLOCK), -tl.load(x + tl.arange(0, BLOCK)))
+
+
+def run(kernel, x, *, renumbered=False, block=32, gain=2.0):
+    """Compiles a graph. With `renumbered`, the kernel gets another name and so another text."""
+
+    def fn(x):
+        if renumbered:
+            negate[(1,)](x, x := x.clone(), BLOCK=2)
+        return launch_tuned(kernel, x, gain)
+
+    with testing.record(timing=prefer(block)) as seen:
+        got = torch.compile(fn, **STATIC)(x)
+    torch.testing.assert_close(got[2:], gain * x[2:])
+    return seen
+
+
+def winner(seen):
+    return seen.launches[-1].config["BLOCK"]
+
+
+@pytest.mark.parametrize("at_compile_time", [False, True])
+@pytest.mark.parametrize(("disable", "benchmarks", "block"), [((), 0, 32), ("tune", 3, 64)])
+def test_a_second_graph_uses_the_first_ones_winner(
+    disable, benchmarks, block, at_compile_time, device
+):
+    inductor_dedup.install(strict=True, disable=disable)
+    with torch._inductor.config.patch({"triton.autotune_at_compile_time": at_compile_time}):
+        first = run(BY_SIZE, ramp(100, device))
+        second = run(BY_SIZE, ramp(100, device), renumbered=True, block=64, gain=3.0)
+    assert (len(first.benchmarks), winner(first)) == (3, 32)
+    assert (len(second.benchmarks), winner(second)) == (benchmarks, block)
+
+
+def test_only_a_known_winner_is_compiled(device, installed, tmp_path, monkeypatch):
+    run(BY_SIZE, ramp(100, device))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
+    assert run(BY_SIZE, ramp(100, device), renumbered=True).built("scale") == 1
+
+
+def test_a_winner_from_an_earlier_process_is_shared_too(device, installed):
+    run(BY_SIZE, ramp(100, device))
+    restart()
+    assert run(BY_SIZE, ramp(100, device), gain=5.0).benchmarks == []
+    assert run(BY_SIZE, ramp(100, device), renumbered=True).benchmarks == []
+
+
+def test_equal_texts_do_not_share_a_winner_between_sizes(device, installed):
+    # 98 and 100 give the same grids and the same signature, so stock's texts are equal.
+    assert winner(run(BY_NOTHING, ramp(100, device))) == 32
+    assert winner(run(BY_NOTHING, ramp(98, device), block=64)) == 64
+
+
+def test_other_shapes_with_the_same_integers_tune_again(device, installed):
+    run(BY_SIZE, ramp(100, device))
+    assert len(run(BY_SIZE, ramp(100, device).view(10, 10)).benchmarks) == 3
+
+
+def test_the_key_rule_carries_a_winner_to_other_sizes(device, no_cubins):
+    inductor_dedup.install(strict=True, tuning="key")
+    first = run(BY_NOTHING, ramp(100, device))
+    second = run(BY_NOTHING, ramp(256, device), block=64)  # a multiple of 16: other binaries
+    assert (first.built("scale"), len(first.benchmarks)) == (3, 3)
+    assert (second.built("scale"), len(second.benchmarks), winner(second)) == (1, 0, 32)
+    assert inductor_dedup.report().kernels[0].tunings == 1
+
+
+@pytest.mark.parametrize("change", ["key", "dtype"])
+def test_the_key_rule_tunes_again_as_eager_triton_would(change, device):
+    inductor_dedup.install(strict=True, tuning="key")
+    run(BY_SIZE, ramp(100, device))
+    x = ramp(200, device) if change == "key" else ramp(100, device).half()
+    assert len(run(BY_SIZE, x).benchmarks) == 3
+
+
+@pytest.mark.parametrize(("rule", "benchmarks"), [("size", 6), ("key", 3)])
+def test_two_sizes_in_one_graph(rule, benchmarks, device):
+    def fn(short, long):
+        return launch_tuned(BY_NOTHING, short, 2.0), launch_tuned(BY_NOTHING, long, 2.0)
+
+    inductor_dedup.install(strict=True, tuning=rule)
+    short, long = ramp(20, device), ramp(150, device)
+    with testing.record() as seen:
+        torch.testing.assert_close(torch.compile(fn, **STATIC)(short, long), (2 * short, 2 * long))
+    assert (seen.definitions, len(seen.benchmarks)) == ([2], benchmarks)
+
+
+def test_a_winner_that_does_not_build_for_other_constexprs_is_not_forced(device, monkeypatch):
+    @triton.autotune(blocks(16, 32, 64), key=[])
+    @triton.jit
+    def sized(x, out, n: tl.constexpr, gain, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + at, tl.load(x + at, mask=at < n) * gain, mask=at < n)
+
+    def compile_or_run_out(src, *args, stock=triton.compile, **kwargs):
+        if list(src.constants.values()) == [200, 32]:
+            raise triton.OutOfResources(2, 1, "shared memory")
+        return stock(src, *args, **kwargs)
+
+    monkeypatch.setattr(triton, "compile", compile_or_run_out)
+    inductor_dedup.install(strict=True, tuning="key")
+    assert winner(run(sized, ramp(100, device))) == 32
+    seen = run(sized, ramp(200, device), block=64)
+    assert (len(seen.benchmarks), winner(seen)) == (2, 64)
+
+
+@pytest.mark.parametrize("setting", [{"cache_key_tag": "other"}, {"force_disable_caches": True}])
+def test_winners_honour_torchs_cache_settings(setting, device, installed):
+    run(BY_SIZE, ramp(100, device))
+    with torch.compiler.config.patch(setting):
+        assert len(run(BY_SIZE, ramp(100, device), renumbered=True).benchmarks) == 3
+
+
+@pytest.mark.parametrize(("second_size", "benchmarks"), [(100, 0), (300, 3)])
+def test_symbolic_sizes_count_by_their_hints(second_size, benchmarks, device, installed):
+    def first(x):
+        return launch_tuned(BY_SIZE, x, 2.0)
+
+    def second(y):
+        return launch_tuned(BY_SIZE, y + 1, 3.0)
+
+    torch.compile(first, dynamic=True)(ramp(100, device))
+    with testing.record() as seen:
+        y = ramp(second_size, device)
+        torch.testing.assert_close(torch.compile(second, dynamic=True)(y), 3 * y + 3)
+    assert len(seen.benchmarks) == benchmarks
+
+
+def test_a_size_that_depends_on_data_is_tuned_as_stock_does(device, installed):
+    def fn(x, count):
+        n = count.item()
+        torch._check(n > 0)
+        return launch_tuned(BY_SIZE, x.new_ones(n), 2.0)
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True), testing.record() as seen:
+        got = torch.compile(fn, fullgraph=True)(ramp(4, device), torch.tensor(70, device=device))
+    torch.testing.assert_close(got, torch.full((70,), 2.0, device=device))
+    assert "dedup_tuning" not in seen.modules[0]
