@@ -1,7 +1,6 @@
 """What does and does not hit in the FX-graph and AOTAutograd caches."""
 
 import pytest
-import torch
 import triton
 from cases import CASES, STATIC, Case, blocks, launch, launch_tuned, module, ramp, scale
 from support import FLAG, restart, run_case

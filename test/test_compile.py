@@ -138,7 +138,8 @@ def test_the_launcher_is_started_once_for_a_signature(
     stock = driver.launcher_cls
 
     def launcher(*args):
-        threads.append(threading.current_thread())
+        if "gain" in args[0].signature:
+            threads.append(threading.current_thread())
         return stock(*args)
 
     monkeypatch.setattr(driver, "launcher_cls", launcher)

@@ -12,11 +12,14 @@ import inductor_dedup
 def test_table(device, installed):
     for name in ("two_single_config_autotuners", "factory_copies", "reset_or_restore"):
         run_case(CASES[name](device))
-    assert_expected_inline(str(inductor_dedup.report()), """\
+    assert_expected_inline(
+        str(inductor_dedup.report()),
+        """\
 kernel           call sites  graphs  definitions  analyses  tunings  kept apart by
 scale                     2       1            2         2        0  BLOCK: 64, 256
 halve_and_shift           4       1            1         1        0
-accumulate                2       1            2         1        1  reset_to_zero: ('total'), unset; restore_value: unset, ('total')""")
+accumulate                2       1            2         1        1  reset_to_zero: ('total'), unset; restore_value: unset, ('total')""",
+    )
 
 
 def test_json(device, installed):
@@ -58,6 +61,9 @@ def test_a_graph_from_the_cache_is_noted(device, installed):
 
 
 def test_before_install():
-    assert_expected_inline(str(inductor_dedup.report()), """\
+    assert_expected_inline(
+        str(inductor_dedup.report()),
+        """\
 No user-defined Triton kernel has been compiled.
-inductor_dedup is not installed.""")
+inductor_dedup is not installed.""",
+    )

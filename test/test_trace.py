@@ -57,7 +57,9 @@ def traced(fn, *args, dynamic=False):
         return lambda *_: [None] * len(gm.graph.output_node().args[0])
 
     def keep(entries):
-        guards.extend(sorted({(entry.name, entry.guard_type) for entry in entries}))
+        guards.extend(
+            sorted({(re.sub(r"___\d+", "", entry.name), entry.guard_type) for entry in entries})
+        )
         return [True] * len(entries)
 
     torch.compiler.reset()

@@ -42,16 +42,17 @@ def winner(seen):
 
 
 @pytest.mark.parametrize("at_compile_time", [False, True])
-@pytest.mark.parametrize(("disable", "benchmarks", "block"), [((), 0, 32), ("tune", 3, 64)])
+@pytest.mark.parametrize(("disable", "retuned", "block"), [((), False, 32), ("tune", True, 64)])
 def test_a_second_graph_uses_the_first_ones_winner(
-    disable, benchmarks, block, at_compile_time, device
+    disable, retuned, block, at_compile_time, device
 ):
     inductor_dedup.install(strict=True, disable=disable)
     with torch._inductor.config.patch({"triton.autotune_at_compile_time": at_compile_time}):
         first = run(BY_SIZE, ramp(100, device))
         second = run(BY_SIZE, ramp(100, device), renumbered=True, block=64, gain=3.0)
-    assert (len(first.benchmarks), winner(first)) == (3, 32)
-    assert (len(second.benchmarks), winner(second)) == (benchmarks, block)
+    # Stock benchmarks twice when it tunes at compile time without workers.
+    assert (len(first.benchmarks) in ((3, 6) if disable else (3,)), winner(first)) == (True, 32)
+    assert (len(second.benchmarks), winner(second)) == (len(first.benchmarks) * retuned, block)
 
 
 def test_only_a_known_winner_is_compiled(device, installed, tmp_path, monkeypatch):

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from triton.runtime.jit import KernelInterface
 
 from .patching import Patches, find
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
+_LIBRARIES = {"torch", "triton", "numpy", *sys.stdlib_module_names}
 _AOT_PICKLER = "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCachePickler"
 
 
@@ -28,17 +33,45 @@ def launched_kernels(gm: Any) -> list[Any]:
     return [table.get_kernel(n.kwargs["kernel_idx"]) for n in _nodes(gm) if n.target in launches]
 
 
+def _code_names(code: types.CodeType) -> list[str]:
+    nested = (c for c in code.co_consts if isinstance(c, types.CodeType))
+    return [*code.co_names, *(name for inner in nested for name in _code_names(inner))]
+
+
+def _kernels_named_by(value: Any, names: list[str], seen: set[int]) -> Iterator[Any]:
+    """The kernels that a function could launch, through the user's functions and modules."""
+    if isinstance(value, types.ModuleType):
+        package = value.__name__.partition(".")[0]
+        for name in () if package in _LIBRARIES else names:
+            rest = [other for other in names if other != name]
+            yield from _kernels_named_by(vars(value).get(name), rest, seen)
+    elif id(value) in seen:
+        return
+    elif isinstance(value, KernelInterface):
+        seen.add(id(value))
+        yield value
+    elif isinstance(value, types.FunctionType):
+        seen.add(id(value))
+        if str(value.__module__).partition(".")[0] not in _LIBRARIES:
+            names = _code_names(value.__code__)
+            cells = inspect.getclosurevars(value).nonlocals.values()
+            for member in (*cells, *map(value.__globals__.get, names)):
+                yield from _kernels_named_by(member, names, seen)
+
+
 def kernels_inside_ops(gm: Any) -> list[Any]:
-    """The kernels that torch knows to be inside the ``triton_op`` calls of ``gm``."""
-    kernels_of = find("torch._library.triton:get_triton_kernels_for_op")
+    """The kernels inside the ``triton_op`` calls of ``gm``, which AOTAutograd has yet to open.
+
+    Torch keeps a list, but misses a kernel behind ``torch.library.wrap_triton`` spelt in full.
+    """
+    known = find("torch._library.triton:triton_ops_to_kernels")
+    definitions = find("torch._library.custom_ops:OPDEFS")
     kernels = []
     for target in dict.fromkeys(node.target for node in _nodes(gm)):
-        if isinstance(target, torch._ops.OpOverloadPacket):
-            kernels += [
-                k for name in target.overloads() for k in kernels_of(getattr(target, name)._name)
-            ]
-        elif isinstance(target, torch._ops.OpOverload):
-            kernels += kernels_of(target._name)
+        name = getattr(target, "_qualified_op_name", None) or getattr(target, "_name", None)
+        if isinstance(name, str) and name in known:
+            body = getattr(definitions.get(name), "_abstract_fn", None)
+            kernels += [*known[name], *_kernels_named_by(body, [], set())]
     return kernels
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 from .patching import Patches, find
 
@@ -15,7 +16,6 @@ def add_flag(patches: Patches, default: bool) -> Callable[[], bool]:
     """Add ``torch._inductor.config.dedup_user_triton_kernels``. Returns its reader."""
     config = find("torch._inductor.config:")
     entries = find("torch._inductor.config:_config")
-    left_out_of_keys = find("torch._inductor.config:_cache_config_ignore_prefix")
     entry_type = find("torch.utils._config_module:_ConfigEntry")
     declared = find("torch.utils._config_module:Config")(default=default, value_type=bool)
     named = "name" in inspect.signature(entry_type).parameters
@@ -31,12 +31,18 @@ def add_flag(patches: Patches, default: bool) -> Callable[[], bool]:
 
     def remove() -> None:
         del entries[FLAG]
-        left_out_of_keys.remove(FLAG)
         entries_changed()
 
+    def portable(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        # Cache keys are made of this, and must be stock's when the flag is off. Listing the
+        # flag in `_cache_config_ignore_prefix` would not do: that list is itself in the keys.
+        saved = original(module, *args, **kwargs)
+        if module is config:
+            saved.pop(FLAG, None)
+        return saved
+
+    patches.wrap("torch.utils._config_module:ConfigModule.save_config_portable", portable)
     entries[FLAG] = entry_type(declared, FLAG) if named else entry_type(declared)
-    # Left out, so that keys are stock's when the flag is off. We add to them when it is on.
-    left_out_of_keys.append(FLAG)
     patches.on_undo(remove)
     entries_changed()
     return lambda: bool(getattr(config, FLAG, False))
