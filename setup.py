@@ -14,12 +14,13 @@ setup(
     long_description_content_type="text/markdown",
     packages=find_packages(include=["inductor_dedup*"]),
     package_data={"inductor_dedup": ["py.typed"]},
+    entry_points={"console_scripts": ["inductor-dedup = inductor_dedup.cli:main"]},
     python_requires=">=3.10",
     install_requires=["torch>=2.9"],  # its GPU builds pin the Triton they need
     extras_require={
         "testing": ["numpy"],
         "benchmarks": ["numpy", "einops", "packaging", "liger-kernel==0.6.4", "fla-core==0.4.0"],
-        "test": ["pytest", "pytest-xdist", "expecttest", "setuptools"],
+        "test": ["pytest", "pytest-xdist", "expecttest", "setuptools", "tlparse"],
         "lint": ["ruff", "mypy"],
     },
 )

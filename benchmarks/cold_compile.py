@@ -10,6 +10,7 @@ import argparse
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -44,6 +45,23 @@ def relative_error(got: list[torch.Tensor], expected: list[torch.Tensor]) -> flo
     return max(errors) if all(map(math.isfinite, errors)) else math.inf
 
 
+def restore_cache(cache: Path, *, records_only: bool) -> None:
+    """Puts `cache` back as its cold sample left it, or only the tuning results in it."""
+    original = cache.with_name("original")
+    if original.exists():
+        shutil.rmtree(cache)
+    else:
+        cache.rename(original)
+
+    def unwanted(folder: str, names: list[str]) -> list[str]:
+        if not records_only or "inductor_dedup" in Path(folder).relative_to(original).parts:
+            return []
+        files = (name for name in names if Path(folder, name).is_file())
+        return [name for name in files if not name.endswith(".best_config")]
+
+    shutil.copytree(original, cache, ignore=unwanted)
+
+
 def take(sample: Sample, root: Path, options: argparse.Namespace, after: Future | None) -> dict:
     """Runs one sample in a process of its own."""
     if after:
@@ -57,7 +75,10 @@ def take(sample: Sample, root: Path, options: argparse.Namespace, after: Future 
         **vars(mode),
     }
     (folder / "request.json").write_text(json.dumps(request))
+    # Always at one path, because Triton's cache cannot be moved.
     cache = sample._replace(mode=mode.caches_from or sample.mode).folder(root) / "cache"
+    if mode.caches_from:
+        restore_cache(cache, records_only=mode.records_only)
     environment = {
         **{k: v for k, v in os.environ.items() if not k.startswith("INDUCTOR_DEDUP")},
         "PYTHONPATH": os.pathsep.join([str(HERE.parent), os.environ.get("PYTHONPATH", "")]),
@@ -83,7 +104,7 @@ def plan(options: argparse.Namespace) -> list[Sample]:
                     sys.exit(f"cannot run {workload}:{mode}; see --help for the names")
                 for needed in filter(None, [MODES[mode].caches_from, mode]):
                     samples[Sample(workload, needed, index)] = None
-    return sorted(samples, key=lambda sample: MODES[sample.mode].caches_from is not None)
+    return sorted(samples, key=lambda s: (MODES[s.mode].caches_from and s.mode.split("+")[0]) or "")
 
 
 def compare(results: list[dict[str, Any]], root: Path) -> None:
@@ -138,11 +159,13 @@ def main() -> int:
     options = parse_arguments()
     samples, problems = plan(options), []
     futures: dict[Sample, Future] = {}
+    last_user: dict[Sample, Future] = {}  # of each cold sample's caches
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(options.jobs) as pool:
         root = Path(name)
         for sample in samples:
-            after = futures.get(sample._replace(mode=MODES[sample.mode].caches_from))
-            futures[sample] = pool.submit(take, sample, root, options, after)
+            owner = sample._replace(mode=MODES[sample.mode].caches_from or sample.mode)
+            future = pool.submit(take, sample, root, options, last_user.get(owner))
+            futures[sample] = last_user[owner] = future
         labels = {future: f"{s.workload} {s.mode}" for s, future in futures.items()}
         print(f"Taking {len(samples)} samples", file=sys.stderr, flush=True)
         try:

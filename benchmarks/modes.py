@@ -14,7 +14,9 @@ class Mode:
     baseline: str = "stock"  # the mode that its ratio is taken against
     opaque: bool = False  # user kernels are hidden in custom ops, so the output is not the model's
     regional: bool = False  # compiled layer by layer
-    caches_from: str | None = None  # starts with the caches that this mode left
+    caches_from: str | None = None  # starts with a copy of the caches that this mode left
+    edited: bool = False  # the model has changed since, so its graphs miss the FX-graph cache
+    records_only: bool = False  # of those caches, only the tuning results are kept
 
 
 MODES = {
@@ -26,5 +28,9 @@ MODES = {
     "regional+dedup": Mode({}, baseline="regional", regional=True),
     "warm": Mode(caches_from="stock"),
     "warm+dedup": Mode({}, baseline="warm", caches_from="dedup"),
+    "edited": Mode(caches_from="stock", edited=True),
+    "edited+dedup": Mode({}, baseline="edited", caches_from="dedup", edited=True),
+    "records": Mode(caches_from="stock", edited=True, records_only=True),
+    "records+dedup": Mode({}, "records", caches_from="dedup", edited=True, records_only=True),
     **{f"no-{stage}": Mode({"disable": stage}, baseline="dedup") for stage in STAGES},
 }

@@ -56,7 +56,7 @@ def measure(step: Callable[[], object]) -> dict[str, float]:
 
 
 def measure_known_kernel() -> dict[str, float]:
-    """The same for a CUDA graph of one kernel that waits `KNOWN_MICROSECONDS` on the GPU's clock."""
+    """The same for a CUDA graph of a kernel that waits `KNOWN_MICROSECONDS` by the GPU's clock."""
     _spin[(1,)](1000 * KNOWN_MICROSECONDS)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch._dynamo.utils import compilation_time_metrics, counters
 
 import inductor_dedup
@@ -34,11 +36,24 @@ def phases(total: float) -> dict[str, float]:
     return {**parts, "other": total - sum(parts.values())}
 
 
-def compiled(model: torch.nn.Sequential, *, regional: bool) -> Any:
+@triton.jit
+def _copy(x, out, WIDTH: tl.constexpr):
+    at = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    tl.store(out + at, tl.load(x + at))
+
+
+def edit(x: torch.Tensor) -> torch.Tensor:
+    """A new first step that leaves the numbers alone. Its kernel renumbers all the others."""
+    out = torch.empty_like(x)
+    _copy[(len(x),)](x, out, x.shape[1])
+    return out
+
+
+def compiled(model: torch.nn.Sequential, *, regional: bool, edited: bool) -> Any:
     settings = {"mode": "reduce-overhead", "fullgraph": True, "dynamic": False}
     if not regional:
         # Not model.compile(): Dynamo skips nn.Sequential's frame and would go layer by layer.
-        return torch.compile(lambda x: model(x), **settings)
+        return torch.compile(lambda x: model(edit(x) if edited else x), **settings)
     for layer in model:
         layer.compile(**settings)
     return model
@@ -64,7 +79,7 @@ def measure(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         start = time.perf_counter()
         if request["install"] is not None:
             inductor_dedup.install(strict=True, **request["install"])
-        run = compiled(model, regional=request["regional"])
+        run = compiled(model, regional=request["regional"], edited=request["edited"])
         outputs = [step(x)[-256:].float().cpu() for x in inputs]
         seconds = time.perf_counter() - start
     result = {

@@ -8,10 +8,12 @@ from typing import Any
 
 from modes import MODES
 
+from inductor_dedup.tables import table
+
 COUNTS = ("definitions", "analyses", "cubins", "benchmarked")
 STANDARD = ("decoder", "scalars", "factory", "buckets", "liger", "fla")
 STAND_IN_NOTE = (
-    "There is no GPU here, so this was a small model on the stand-in. The counts and the agreement\n"
+    "With no GPU here, this was a small model on the stand-in. The counts and the agreement\n"
     "of outputs mean what they would on a GPU. Seconds, ratios and memory do not: launches are\n"
     "interpreted and nothing is really tuned."
 )
@@ -40,15 +42,7 @@ def summarise(samples: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _table(header: list[str], rows: list[list[Any]]) -> str:
-    cells = [header, *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if index < 2 else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in cells
-    )
+    return table(header, rows, right=range(2, len(header)))
 
 
 def render(summary: dict[str, Any]) -> str:

@@ -6,13 +6,14 @@ makes torch import it in the middle of torch's own import.
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from .errors import FallbackWarning, SettingsError, UnsupportedTorchError
+from .errors import FallbackWarning, MissingRecordError, SettingsError, UnsupportedTorchError
 from .ledger import Ledger
-from .reports import KernelReport, Report
+from .reports import BinaryReport, KernelReport, Report
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -20,8 +21,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "BinaryReport",
     "FallbackWarning",
     "KernelReport",
+    "MissingRecordError",
     "Report",
     "SettingsError",
     "UnsupportedTorchError",
@@ -41,6 +44,9 @@ def install(
     tuning: str | None = None,
     disable: str | Iterable[str] | None = None,
     strict: bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    records: str | None = None,
+    matching: str | None = None,
 ) -> None:
     """Hook into ``torch.compile`` for the rest of the process. Safe to call again.
 
@@ -52,6 +58,10 @@ def install(
             eager Triton, and tunes once per value of the author's ``key`` and dtypes.
         disable: names of stages to leave to stock PyTorch.
         strict: raise where we would otherwise warn and fall back to stock.
+        cache_dir: one root for Inductor's cache, Triton's cache and our tuning records.
+        records: ``"use"`` (the default) reads and writes the tuning store. ``"refresh"`` tunes
+            afresh and writes, ``"skip"`` tunes afresh and does not, and ``"pin"`` never tunes.
+        matching: ``"loose"`` also accepts records made with another torch or Triton version.
 
     Raises:
         SettingsError: an argument or environment variable has a bad value.
@@ -60,7 +70,15 @@ def install(
     global _installation
     with _lock:
         current = _installation.settings if _installation else None
-        settings = Settings.resolve(current, tuning=tuning, disable=disable, strict=strict)
+        settings = Settings.resolve(
+            current,
+            tuning=tuning,
+            disable=disable,
+            strict=strict,
+            cache_dir=cache_dir,
+            records=records,
+            matching=matching,
+        )
         if _installation is None:
             from .installation import Installation
 
@@ -86,5 +104,6 @@ def is_installed() -> bool:
 def report(*, clear: bool = False) -> Report:
     """What this process has compiled so far. With ``clear``, counting then starts again."""
     with _lock:
-        stages = _installation.status() if _installation else {}
-        return _ledger.report(stages, clear=clear)
+        if _installation is not None:
+            return _installation.report(clear=clear)
+        return _ledger.report({}, clear=clear)

@@ -9,5 +9,9 @@ class UnsupportedTorchError(RuntimeError):
     """Something that a stage hooks into is missing from this torch, or has another shape."""
 
 
+class MissingRecordError(RuntimeError):
+    """``records="pin"`` is set, and the store has no winner for a kernel."""
+
+
 class FallbackWarning(RuntimeWarning):
     """A stage has left its work to stock PyTorch."""

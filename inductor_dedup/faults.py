@@ -31,6 +31,13 @@ class Faults:
             message = f"inductor_dedup: {', '.join(new)} fell back to stock PyTorch ({why})"
             warnings.warn(message, FallbackWarning, stacklevel=2)
 
+    def skipped_file(self, path: str, error: Exception) -> None:
+        """A file that cannot be used is bad input, not a fault, so ``strict`` does not raise."""
+        self._ledger.fell_back("store", f"skipped {path}: {error}")
+        if path not in self._warned:
+            self._warned.add(path)
+            warnings.warn(f"inductor_dedup: skipped {path}: {error}", FallbackWarning, stacklevel=2)
+
     @contextlib.contextmanager
     def guarding(self, stage: str) -> Iterator[None]:
         """For our own code only: what stock raises must reach the user."""

@@ -6,9 +6,10 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from .errors import UnsupportedTorchError
+from .errors import SettingsError, UnsupportedTorchError
 from .faults import Faults
 from .ledger import Ledger
+from .reports import Report
 from .seams import config
 from .seams.patching import Patches
 from .settings import STAGES, Settings
@@ -38,8 +39,8 @@ def _load(path: str) -> Callable[..., object]:
     return attach
 
 
-def _unsupported(error: Exception) -> UnsupportedTorchError:
-    if isinstance(error, UnsupportedTorchError):
+def _unsupported(error: Exception) -> Exception:
+    if isinstance(error, (UnsupportedTorchError, OSError)):
         return error
     unsupported = UnsupportedTorchError(f"{type(error).__name__}: {error}")
     unsupported.__cause__ = error
@@ -76,7 +77,10 @@ class Installation:
         self._patches.undo()
         self._flag.undo()
 
-    def status(self) -> dict[str, str]:
+    def report(self, *, clear: bool = False) -> Report:
+        return self._ledger.report(self._status(), clear=clear)
+
+    def _status(self) -> dict[str, str]:
         """Each stage's state now: ``on``, ``off`` by a switch, or left to ``stock`` by a fault."""
         flag = self._enabled is not None and self._enabled()
         return {
@@ -93,6 +97,8 @@ class Installation:
         )
         try:
             context = self._attach_basics(faults)
+        except SettingsError:
+            raise
         except Exception as error:
             self._patches.undo()
             faults.fall_back(wanted, _unsupported(error))
@@ -115,11 +121,19 @@ class Installation:
 
     def _attach_basics(self, faults: Faults) -> Context:
         """What no stage is safe without: the flag, the cache keys and the clearing of memos."""
-        from .stages import keys
+        from .stages import cache, keys, observe
         from .stages.context import Context
 
         self._enabled = self._enabled or config.add_flag(self._flag, self.settings.enabled)
-        context = Context(self.settings, self._ledger, faults, self._enabled)
+        context = Context(self.settings, self._ledger, faults, self._enabled, self.report)
         config.on_reset(self._patches, context.clear_memos)
         keys.attach(context, self._patches)
+        cache.attach(context, self._patches)
+        patches = Patches()
+        self._patches.on_undo(patches.undo)
+        try:
+            observe.Observe(context, patches)
+        except Exception as error:
+            patches.undo()
+            faults.fall_back(["report"], _unsupported(error))
         return context

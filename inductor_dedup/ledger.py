@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+import dataclasses
 import threading
+import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from .reports import KernelReport, Report
+from .reports import BinaryReport, KernelReport, Report
 
 if TYPE_CHECKING:
     from .fingerprint import Definition, Source
 
 _KEPT_VALUES = 64  # per field, so that a long-lived process does not grow with its graphs
+_KEPT_BINARIES = 512  # per kernel, the latest
+_TIMED = ("trace", "analyse", "define", "compile", "tune")
+_nested: contextvars.ContextVar[list[float]] = contextvars.ContextVar("nested")
 
 
 @dataclass
 class _Row:
+    source: Source
+    binaries: dict[str, BinaryReport] = field(default_factory=dict)  # by hash
     counts: Counter[str] = field(default_factory=Counter)
     first: Definition | None = None
     differences: dict[str, list[str]] = field(default_factory=dict)
@@ -42,16 +52,49 @@ class Ledger:
         self._rows: dict[Source, _Row] = {}
         self._graphs: Counter[str] = Counter()
         self._fallbacks: dict[str, str] = {}
+        self._seconds: dict[str, float] = {}
+        self.changes = 0  # grows whenever a kernel's row does
+
+    def _row(self, source: Source) -> _Row:
+        self.changes += 1
+        row = self._rows.setdefault(source, _Row(source))
+        if source.location:  # a kernel first met in a cached graph has none
+            row.source = source
+        return row
+
+    @contextlib.contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        """Charge the block's time to ``stage``, less that of timed blocks inside it."""
+        outer = _nested.get([])
+        inner: list[float] = []
+        token, start = _nested.set(inner), time.perf_counter()
+        try:
+            yield
+        finally:
+            outer.append(elapsed := time.perf_counter() - start)
+            _nested.reset(token)
+            with self._lock:
+                self._seconds[stage] = self._seconds.get(stage, 0) + elapsed - sum(inner)
+
+    def built(self, source: Source, binaries: list[BinaryReport]) -> None:
+        """Note binaries that were loaded. One that has won once stays a winner."""
+        with self._lock:
+            known = self._row(source).binaries
+            for binary in binaries:
+                won = binary.won or (binary.hash in known and known[binary.hash].won)
+                known[binary.hash] = dataclasses.replace(binary, won=won)
+            for oldest in list(known)[:-_KEPT_BINARIES]:
+                del known[oldest]
 
     def count(self, source: Source, what: str) -> None:
         """Add one to the count of ``KernelReport`` that is named ``what``."""
         with self._lock:
-            self._rows.setdefault(source, _Row()).counts[what] += 1
+            self._row(source).counts[what] += 1
 
     def defined(self, definition: Definition) -> None:
         """Note a definition that was emitted."""
         with self._lock:
-            row = self._rows.setdefault(definition.source, _Row())
+            row = self._row(definition.source)
             row.counts["definitions"] += 1
             row.compare(definition)
 
@@ -69,9 +112,10 @@ class Ledger:
         """A snapshot, given the present state of each stage."""
         with self._lock:
             report = Report(
-                kernels=tuple(_kernel_report(*item) for item in self._rows.items()),
+                kernels=tuple(map(_kernel_report, self._rows.values())),
                 graphs_compiled=self._graphs["compiled"],
                 graphs_from_cache=self._graphs["from_cache"],
+                seconds={s: self._seconds[s] for s in _TIMED if s in self._seconds},
                 stages=stages,
                 fallbacks=self._fallbacks,
             )
@@ -84,10 +128,12 @@ class Ledger:
             if clear:
                 self._rows.clear()
                 self._graphs.clear()
+                self._seconds.clear()
             return report
 
 
-def _kernel_report(source: Source, row: _Row) -> KernelReport:
+def _kernel_report(row: _Row) -> KernelReport:
+    source = row.source
     return KernelReport(
         name=source.name,
         fingerprint=source.digest[:16],
@@ -99,4 +145,5 @@ def _kernel_report(source: Source, row: _Row) -> KernelReport:
         tunings=row.counts["tunings"],
         kept_apart_by={name: list(values) for name, values in row.differences.items()},
         unique_because=source.unique_because or None,
+        binaries=tuple(row.binaries.values()),
     )

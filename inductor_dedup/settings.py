@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .errors import SettingsError
 
 TRACE_STAGES = ("cdiv", "grids", "aot_key", "decompose")
 STAGES = (*TRACE_STAGES, "analyse", "define", "tune", "compile")
-TUNING_RULES = ("size", "key")
 
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
@@ -23,11 +23,24 @@ def _boolean(name: str, value: object) -> bool:
     return word in _TRUE
 
 
-def _tuning_rule(name: str, value: object) -> str:
-    word = str(value).strip().lower()
-    if word not in TUNING_RULES:
-        raise SettingsError(f"{name} must be 'size' or 'key'; got {value!r}")
-    return word
+def _one_of(*choices: str) -> Callable[[str, object], str]:
+    def parse(name: str, value: object) -> str:
+        word = str(value).strip().lower()
+        if word not in choices:
+            raise SettingsError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+        return word
+
+    return parse
+
+
+def _folder(name: str, value: object) -> Path:
+    text = os.fspath(value) if isinstance(value, (str, os.PathLike)) else ""
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise SettingsError(f"{name} must be a path; got {value!r}")
+    path = Path(os.path.abspath(os.path.expanduser(text)))
+    if any(os.path.isfile(part) for part in (path, *path.parents)):
+        raise SettingsError(f"{name} must be a folder, but there is a file in the way of {path}")
+    return path
 
 
 def _stage_names(name: str, value: object) -> frozenset[str]:
@@ -43,7 +56,10 @@ def _stage_names(name: str, value: object) -> frozenset[str]:
 
 _FIELDS: dict[str, tuple[str, Callable[[str, object], Any]]] = {
     "enabled": ("INDUCTOR_DEDUP", _boolean),
-    "tuning": ("INDUCTOR_DEDUP_TUNING", _tuning_rule),
+    "tuning": ("INDUCTOR_DEDUP_TUNING", _one_of("size", "key")),
+    "cache_dir": ("INDUCTOR_DEDUP_CACHE_DIR", _folder),
+    "records": ("INDUCTOR_DEDUP_RECORDS", _one_of("use", "refresh", "skip", "pin")),
+    "matching": ("INDUCTOR_DEDUP_MATCHING", _one_of("strict", "loose")),
     "disable": ("INDUCTOR_DEDUP_DISABLE", _stage_names),
     "strict": ("INDUCTOR_DEDUP_STRICT", _boolean),
 }
@@ -57,6 +73,13 @@ class Settings:
     tuning: str = "size"
     disable: frozenset[str] = frozenset()
     strict: bool = False
+    cache_dir: Path | None = None
+    records: str = "use"
+    matching: str = "strict"
+
+    def __post_init__(self) -> None:
+        if self.records != "use" and (off := self.disable & {"define", "tune"}):
+            raise SettingsError(f"records={self.records!r} needs the disabled {min(off)} stage")
 
     @classmethod
     def resolve(cls, current: Settings | None, **arguments: object) -> Settings:

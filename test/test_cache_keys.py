@@ -16,6 +16,8 @@ def hits(case, *, same_indices=True, **compile_kwargs):
     restart()
     if same_indices:
         kernel_side_table.reset_table()
+    else:
+        kernel_side_table.add_constant_args({})
     counters.clear()
     run_case(case, **compile_kwargs)
     return counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]

@@ -126,7 +126,7 @@ def test_a_starting_pool_is_not_waited_for_and_takes_over(
 
 
 def test_one_compile_thread_means_no_pool_and_no_thread(device, installed, no_cubins, monkeypatch):
-    monkeypatch.setattr(AsyncCompile, "process_pool", None)
+    monkeypatch.setattr(SubprocPool, "submit", None)
     monkeypatch.setattr(inductor_dedup.seams.pool, "build_launcher", None)
     assert in_worker(run(device, 50, 70)) == [False] * 4
 

@@ -6,8 +6,7 @@ import warnings
 import pytest
 import torch
 import triton
-import triton.language as tl
-from cases import CASES, STATIC, blocks, launch, launch_tuned, ramp, scale
+from cases import CASES, STATIC, blocks, launch_tuned, ramp, scale
 from support import FLAG, run_case, start_cold
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import codecache
@@ -15,7 +14,17 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
 import inductor_dedup
 from inductor_dedup import FallbackWarning, UnsupportedTorchError
-from inductor_dedup.seams import analysis, autotuner, cache_keys, dynamo, kernel_text, pool, sites
+from inductor_dedup.seams import (
+    analysis,
+    autotuner,
+    cache_keys,
+    dynamo,
+    kernel_text,
+    pool,
+    runtime,
+    sites,
+)
+from inductor_dedup.store import records
 
 
 @pytest.fixture
@@ -85,7 +94,8 @@ def broken(*args, **kwargs):
         ("define", sites.Site, "tuned_for"),
         ("define", kernel_text, "check"),
         ("define", autotuner, "BestConfig"),
-        ("tune", autotuner.Tuning, "winner"),
+        ("tune", runtime, "gpu_runtime"),
+        ("store", records.Store, "save"),
         ("compile", pool, "usable"),
         ("grids", dynamo, "_as_python"),
         ("keys", cache_keys, "kernels_inside_ops"),
@@ -107,18 +117,13 @@ def test_strict_raises_a_fault_while_compiling(device, installed, monkeypatch):
         run_case(CASES["factory_copies"](device))
 
 
-@triton.jit
-def odd_range(x, out, n, BLOCK: tl.constexpr):
-    tl.store(out + tl.arange(0, 3), 1.0)
+@pytest.mark.parametrize("bad_block", [0, 24])  # in the grid function; in the compiler
+def test_a_users_error_is_stocks(bad_block, device, fallbacks):
+    tuned = triton.autotune(blocks(16, bad_block), key=[])(scale)
 
+    def fn(x):
+        return launch_tuned(tuned, x, 2.0)
 
-ZERO_BLOCK = triton.autotune(blocks(16, 0), key=[])(scale)
-
-
-@pytest.mark.parametrize(
-    "fn", [lambda x: launch(odd_range, x), lambda x: launch_tuned(ZERO_BLOCK, x, 2.0)]
-)
-def test_a_users_error_is_stocks(fn, device, fallbacks):
     def error():
         start_cold()
         with pytest.raises(Exception) as caught:

@@ -53,6 +53,18 @@ class TuningKey:
     signature: Fields
     problem: Fields
 
+    def to_dict(self) -> dict[str, Any]:
+        """The form in which the key is stored. Changing it orphans every stored record."""
+        return {
+            "kernel": self.source.name,
+            "source": self.source.digest,
+            "configs": digest(self.configs)[:16],
+            "hardware": self.hardware,
+            "rule": self.rule,
+            "signature": dict(self.signature),
+            "problem": dict(self.problem),
+        }
+
 
 @dataclass(frozen=True)
 class Definition:

@@ -105,10 +105,11 @@ class _Walk:
         if id(function) not in self._numbers:  # numbered first, as helpers may be recursive
             number = self._numbers[id(function)] = len(self._numbers)
             options = [getattr(function, option, None) for option in _JIT_OPTIONS]
-            facts = [type(function).__qualname__, function.__name__, function.src, repr(options)]
-            if in_triton(function.fn.__module__):
+            facts = [function.__name__]
+            if in_triton(function.fn.__module__):  # by name, which outlasts an upgrade
                 facts.append(function.fn.__module__)
             else:
+                facts += [type(function).__qualname__, function.src, repr(options)]
                 facts += [*self._parameters(function), *self._reads(function)]
                 facts += self._inlined_globals(function.fn)
             self._facts.append(repr((number, facts)))

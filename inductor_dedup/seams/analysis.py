@@ -68,7 +68,8 @@ class Request:
 
     def run(self) -> tuple[Any, bool]:
         """Stock's answer, and whether stock failed and assumed that everything is written."""
-        token = _warnings.set(seen := [])
+        seen: list[object] = []
+        token = _warnings.set(seen)
         try:
             return self.stock(), bool(seen)
         finally:

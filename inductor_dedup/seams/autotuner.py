@@ -1,4 +1,4 @@
-"""Inductor's autotuner: its benchmarks, its per-config compile and its record of a winner."""
+"""Inductor's autotuner: its benchmarks, its binaries and its own record of a winner."""
 
 from __future__ import annotations
 
@@ -10,15 +10,23 @@ from typing import Any
 from ..fingerprint import Fields
 from . import kernel_text
 from .loading import path_of
-from .patching import Patches, find
-from .sites import config_fields
+from .patching import Guard, Patches, find
 
 _MODULE = "torch._inductor.runtime.triton_heuristics"
-_BENCHMARK = f"{_MODULE}:CachingAutotuner.benchmark_all_configs"
+_AUTOTUNER = f"{_MODULE}:CachingAutotuner"
+
+
+def config_of(holder: Any) -> Fields:
+    """The identity of a launcher's or a compile result's config."""
+    return _identity(holder.config)
 
 
 def _identity(config: Any) -> Fields:
-    return config_fields(find(f"{_MODULE}:config_to_dict")(config))
+    return kernel_text.config_fields(find(f"{_MODULE}:config_to_dict")(config))
+
+
+def _is_users(autotuner: Any) -> bool:
+    return bool(getattr(autotuner, "custom_kernel", False))
 
 
 class BestConfig:
@@ -29,19 +37,14 @@ class BestConfig:
             [find(f"{_MODULE}:config_from_dict")(config) for config in configs]
         )
         meta = find("torch._inductor.codegen.triton:TritonKernel.inductor_meta_common")()
-        left, self._cache, _ = find(f"{_MODULE}:check_autotune_cache")(
-            self._configs, path_of(source), meta
-        )
+        look_up = find(f"{_MODULE}:check_autotune_cache")
+        left, self._cache, _ = look_up(self._configs, path_of(source), meta)
         self.winner = _identity(left[0]) if len(left) == 1 else None
-
-    @property
-    def writable(self) -> bool:
-        """False if the user has turned Inductor's autotune caches off."""
-        return self._cache is not None
 
     def write(self, winner: Fields) -> None:
         """Record ``winner`` as stock would after tuning, so that it also enters cache bundles."""
-        self._cache.save(next(c for c in self._configs if _identity(c) == winner), 0)
+        if self._cache is not None and winner != self.winner:
+            self._cache.save(next(c for c in self._configs if _identity(c) == winner), 0)
 
 
 @dataclass(frozen=True)
@@ -54,46 +57,35 @@ class Tuning:
     benchmark: Callable[[], dict[Any, float]]  # stock's: milliseconds by launcher
 
     @property
-    def key(self) -> str | None:
-        """The digest of the tuning key, if one was written into the kernel's text."""
-        key: str | None = self.autotuner.inductor_meta.get(kernel_text.TUNING_FIELD)
-        return key
+    def key(self) -> dict[str, Any] | None:
+        return kernel_text.tuning_of(self.autotuner.inductor_meta)
 
     @property
-    def path(self) -> str:
-        return str(self.autotuner.filename)
+    def configs(self) -> list[Fields]:
+        """Those that could be built and loaded."""
+        return [config_of(launcher) for launcher in self.autotuner.launchers]
 
     def benchmark_without_modes(self) -> dict[Any, float]:
-        """A graph's first run is under torch's own modes, which slow every flush of the L2 cache."""
+        """A graph first runs under modes of torch's own, which slow each flush of the L2 cache."""
         no_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes")
         with find("torch:_C.DisableTorchFunction")(), no_dispatch_modes():
             return self.benchmark()
 
-    def winner(self, timings: dict[Any, float]) -> Fields:
-        return _identity(min(timings, key=timings.__getitem__).config)
-
-    def skip(self, winner: Fields) -> dict[Any, float] | None:
-        """Timings that make stock pick ``winner``, or None if this kernel could not build it."""
-        for launcher in self.autotuner.launchers:
-            if _identity(launcher.config) == winner:
-                # Benchmarking ends with this, so the first real launch sees the same inputs.
-                self.autotuner.reset_to_zero_args(*self.args, **self.kwargs)
-                return {launcher: 0.0}
-        return None
+    def skip(self, winner: Fields) -> dict[Any, float]:
+        """Timings that make stock pick ``winner``."""
+        # Benchmarking ends with this, so the first real launch sees the same inputs.
+        self.autotuner.reset_to_zero_args(*self.args, **self.kwargs)
+        return {self.autotuner.launchers[self.configs.index(winner)]: 0.0}
 
 
 def intercept_tuning(patches: Patches, tune: Callable[[Tuning], dict[Any, float]]) -> None:
     """Have ``tune`` produce the timings of every user kernel. Later launches never come here."""
 
     def benchmark(original: Any, autotuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        def stock() -> Any:
-            return original(autotuner, *args, **kwargs)
+        stock = functools.partial(original, autotuner, *args, **kwargs)
+        return tune(Tuning(autotuner, args, kwargs, stock)) if _is_users(autotuner) else stock()
 
-        if not getattr(autotuner, "custom_kernel", False):
-            return stock()
-        return tune(Tuning(autotuner, args, kwargs, stock))
-
-    patches.wrap(_BENCHMARK, benchmark, "self")
+    patches.wrap(f"{_AUTOTUNER}.benchmark_all_configs", benchmark, "self")
 
 
 def intercept_compile(patches: Patches, build: Callable[[Fields, Callable[[], Any]], Any]) -> None:
@@ -101,9 +93,28 @@ def intercept_compile(patches: Patches, build: Callable[[Fields, Callable[[], An
 
     def precompile(original: Any, autotuner: Any, cfg: Any, *more: Any, **named: Any) -> Any:
         stock = functools.partial(original, autotuner, cfg, *more, **named)
-        return (
-            build(_identity(cfg), stock) if getattr(autotuner, "custom_kernel", False) else stock()
-        )
+        return build(_identity(cfg), stock) if _is_users(autotuner) else stock()
 
     find(f"{_MODULE}:config_to_dict")
-    patches.wrap(f"{_MODULE}:CachingAutotuner._precompile_config", precompile, "self", "cfg")
+    patches.wrap(f"{_AUTOTUNER}._precompile_config", precompile, "self", "cfg")
+
+
+def on_binaries(
+    patches: Patches, notify: Callable[[str, list[tuple[Fields, Any, bool]]], None], guard: Guard
+) -> None:
+    """Call ``notify(path, binaries)`` once a user kernel is loaded, and again once it is tuned.
+
+    Each binary is its config, what the compile returned, and whether it is the one launched.
+    """
+
+    def then_notify(original: Any, autotuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(autotuner, *args, **kwargs)
+        if _is_users(autotuner):
+            with guard():
+                launched = [config_of(launcher) for launcher in autotuner.launchers]
+                built = [(config_of(each), each.kernel) for each in autotuner.compile_results]
+                notify(autotuner.filename, [(c, kernel, launched == [c]) for c, kernel in built])
+        return result
+
+    patches.wrap(f"{_AUTOTUNER}._make_launchers", then_notify, "self")
+    patches.wrap(f"{_AUTOTUNER}.autotune_to_one_config", then_notify, "self")

@@ -56,7 +56,7 @@ def fold_helpers(patches: Patches, enabled: Callable[[], bool], guard: Guard) ->
     constant = find(f"{_VARIABLES}:ConstantVariable.create")
 
     def call(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        helper = getattr(variable, "value", None)
+        helper: Any = getattr(variable, "value", None)
         if any(helper is known for known in _HELPERS.values()) and not kwargs and enabled():
             with guard():
                 traced = vars(tx.output).setdefault(_ATTRIBUTE, set())

@@ -6,15 +6,20 @@ No edit adds or removes a line: Triton hashes the line on which a kernel starts.
 from __future__ import annotations
 
 import ast
+import base64
+import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from ..errors import UnsupportedTorchError
+from ..fingerprint import Fields
 
-TUNING_FIELD = "dedup_tuning"
-"""The entry of ``inductor_meta`` that holds the digest of a kernel's tuning key."""
-
-_CONFIGS = re.compile(r"^(@triton_heuristics\.user_autotune\(\n +configs=).*,$", re.MULTILINE)
+_TUNING = "dedup_tuning"  # the entry of inductor_meta that holds the tuning key
+_TUNING_ENTRY = re.compile(rf"'{_TUNING}': '([\w=-]+)'")
+_CONFIGS = re.compile(r"^(@triton_heuristics\.user_autotune\(\n +configs=)(.*),$", re.MULTILINE)
+_META_END = re.compile(r"^( +inductor_meta=\{.*)\},$", re.MULTILINE)
+_UNUSED = {("num_consumer_groups", "0"), ("num_buffers_warp_spec", "0")}  # in some builds only
 
 
 def _name_entry(name: str) -> str:
@@ -23,7 +28,7 @@ def _name_entry(name: str) -> str:
 
 def check(text: str, name: str) -> None:
     """Raise unless ``text`` has the places that the edits here rely on."""
-    if _name_entry(name) not in text or not _CONFIGS.search(text):
+    if _name_entry(name) not in text or not _CONFIGS.search(text) or not _META_END.search(text):
         raise UnsupportedTorchError(f"the text emitted for {name} has an unknown layout")
 
 
@@ -34,18 +39,60 @@ def without_name(text: str, name: str) -> str:
     return text
 
 
-def with_tuning(text: str, name: str, tuning: str) -> str:
-    """Write a tuning key's digest into ``text``.
+def _with_meta(text: str, **entries: object) -> str:
+    """Later entries of a dict literal override earlier ones."""
+    added = "".join(f", {name!r}: {value!r}" for name, value in entries.items())
+    return _META_END.sub(lambda match: f"{match[1]}{added}}},", text, count=1)
+
+
+def with_tuning(text: str, key: dict[str, Any]) -> str:
+    """Write a tuning key into ``text``, encoded to pass through any number of string literals.
 
     Inductor files a winner under a hash of the text alone, so equal texts would share one
-    across problem sizes. The digest also tells the running kernel which key is its own.
+    across problem sizes. And a graph that comes from a cache has nothing else to tell us its key.
     """
-    return text.replace(_name_entry(name), f"{_name_entry(name)}, {TUNING_FIELD!r}: {tuning!r}", 1)
+    encoded = base64.urlsafe_b64encode(json.dumps(key, separators=(",", ":")).encode())
+    return _with_meta(text, **{_TUNING: encoded.decode()})
 
 
-def with_config(source: str, config: dict[str, Any]) -> str:
+def tuning_of(origin: str | Mapping[str, Any]) -> dict[str, Any] | None:
+    """The tuning key in a kernel's source, or in its ``inductor_meta``."""
+    if isinstance(origin, str):
+        encoded = (match := _TUNING_ENTRY.search(origin)) and match[1]
+    else:
+        encoded = origin.get(_TUNING)
+    return json.loads(base64.urlsafe_b64decode(encoded)) if encoded else None
+
+
+def without_best_config(source: str) -> str:
+    """``source`` with Inductor's own records of a winner out of reach."""
+    return _with_meta(source, autotune_local_cache=False, autotune_remote_cache=False)
+
+
+def config_fields(config: Mapping[str, Any]) -> Fields:
+    """The identity of a config. Inductor emits its ``repr``, so that is all that counts."""
+    return tuple(sorted({(name, repr(value)) for name, value in config.items()} - _UNUSED))
+
+
+def configs_of(source: str) -> dict[Fields, str] | None:
+    """The text of each config by its identity, or None if ``source`` is not a user kernel's."""
+    if not (match := _CONFIGS.search(source)):
+        return None
+    configs = {}
+    for node in ast.parse(match[2], mode="eval").body.elts:  # type: ignore[attr-defined]
+        pairs = zip(map(ast.literal_eval, node.keys), map(ast.unparse, node.values), strict=True)
+        configs[tuple(sorted(set(pairs) - _UNUSED))] = ast.unparse(node)
+    return configs or {(): ""}
+
+
+def with_config(source: str, config: str) -> str:
     """``source`` with a single config. It builds the same binary as the whole would for it."""
-    return _CONFIGS.sub(lambda match: f"{match[1]}{[config]!r},", source, count=1)
+    return _CONFIGS.sub(lambda match: f"{match[1]}[{config}],", source, count=1)
+
+
+def function_text(source: str) -> str:
+    """The kernel and its helpers, without what Inductor put above them."""
+    return source.partition("\n@triton.jit\n")[2].strip()
 
 
 def from_call(text: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""A defined kernel on its way to being loaded, which is when stock compiles it."""
+"""A kernel on its way to being loaded, which is when stock compiles it."""
 
 from __future__ import annotations
 
@@ -10,39 +10,67 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..fingerprint import Binary, TuningKey
+from ..fingerprint import Binary, Fields, Source, digest
 from . import kernel_text
 from .patching import Patches, find
 
 ASYNC_COMPILE = "torch._inductor.async_compile:AsyncCompile"
 
-_emitting: contextvars.ContextVar[Kernel | None] = contextvars.ContextVar("emitting", default=None)
+_emitting: contextvars.ContextVar[Any] = contextvars.ContextVar("emitting", default=None)
 _direct = contextvars.ContextVar("direct", default=False)
 
 
 @dataclass(eq=False)
-class Kernel:
-    """One definition's module text, and which of its binaries loading it will need."""
+class Origin:
+    """What is known about a kernel only if this process defined it."""
 
-    entry: str
-    source: str
+    binary: Binary  # with no config yet
     device: int | None
     signature: dict[str, str]  # Triton's type for each argument
-    configs: dict[Binary, dict[str, Any]]  # as Inductor emits them
-    tuning: TuningKey | None
-    best_config: Any  # Inductor's record of this text's winner, if it keeps one
-    wanted: list[Binary]
+    best_config: Any  # Inductor's record of this text's winner; None without a choice of configs
     siblings: list[Kernel] = field(repr=False)  # all the kernels of its module, itself included
     load_late: bool = False  # a stage has plans for it, so stock must not start on it early
     started: bool = False
 
-    def only(self, binary: Binary) -> Kernel:
-        """A kernel that builds this one binary and no other."""
-        config = self.configs[binary]
-        source = (
-            kernel_text.with_config(self.source, config) if len(self.configs) > 1 else self.source
-        )
-        return dataclasses.replace(self, source=source, configs={binary: config}, wanted=[binary])
+
+@dataclass(eq=False)
+class Kernel:
+    """One definition's module text, and which of its configs loading it will build."""
+
+    entry: str
+    source: str
+    configs: dict[Fields, str]  # the text of each
+    wanted: list[Fields]
+    tuning: dict[str, Any] | None
+    origin: Origin | None = None  # None if its graph came from a cache
+
+    @classmethod
+    def parse(cls, entry: str, source: str) -> Kernel | None:
+        """None if ``source`` is one of Inductor's own kernels."""
+        if (configs := kernel_text.configs_of(source)) is None:
+            return None
+        return cls(entry, source, configs, list(configs), kernel_text.tuning_of(source))
+
+    def only(self, config: Fields) -> Kernel:
+        """A kernel that builds this one config and no other."""
+        if len(self.configs) == 1:
+            return self
+        source = kernel_text.with_config(self.source, self.configs[config])
+        configs = {config: self.configs[config]}
+        return dataclasses.replace(self, source=source, configs=configs, wanted=[config])
+
+    def untuned(self) -> Kernel:
+        """A kernel that builds every config, whatever winner Inductor has on record."""
+        source = kernel_text.without_best_config(self.source)
+        return dataclasses.replace(self, source=source, wanted=list(self.configs))
+
+    def fingerprint(self) -> Source:
+        """Which kernel of the report this is. From a cache, its text may be all there is."""
+        if self.origin:
+            return self.origin.binary.source
+        if self.tuning:
+            return Source(self.tuning["kernel"], self.tuning["source"], "")
+        return Source(self.entry, digest(kernel_text.function_text(self.source)), "")
 
 
 Loader = Callable[..., Any]
@@ -64,9 +92,9 @@ def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None
         variable.reset(token)
 
 
-def emitting(kernel: Kernel | None) -> contextlib.AbstractContextManager[None]:
-    """Marks the emission of ``kernel``, during which later releases already submit it."""
-    return _setting(_emitting, kernel)
+def emitting(origin: Origin | None) -> contextlib.AbstractContextManager[None]:
+    """Marks the emission of a kernel, during which later releases already submit it."""
+    return _setting(_emitting, origin)
 
 
 def submit(kernel: Kernel) -> Any:
@@ -81,10 +109,25 @@ def resolve(loaded: Any) -> Any:
     return loaded.result() if isinstance(loaded, future) else loaded
 
 
-def intercept(
-    patches: Patches, take: Callable[[str], Kernel | None], load: Callable[[Kernel, Loader], Any]
+def while_waiting(
+    loaded: Any, context: Callable[[], contextlib.AbstractContextManager[Any]]
 ) -> None:
-    """Have ``load(kernel, stock)`` load each source for which ``take`` has a kernel."""
+    """If a loader's answer is a future, have the wait for it happen inside ``context()``."""
+    if wait := getattr(loaded, "result_fn", None):
+
+        def waiting() -> Any:
+            with context():
+                return wait()
+
+        loaded.result_fn = waiting
+
+
+def intercept(
+    patches: Patches,
+    identify: Callable[[str, str], Kernel | None],
+    load: Callable[[Kernel, Loader], Any],
+) -> None:
+    """Have ``load(kernel, stock)`` load each text for which ``identify(entry, text)`` has one."""
 
     class InProcess(find(ASYNC_COMPILE)):  # type: ignore[misc]
         use_process_pool = staticmethod(lambda: False)
@@ -92,24 +135,17 @@ def intercept(
     def stock(
         triton: Any, compiler: Any, more: Any, named: Any, kernel: Kernel, in_process: bool = False
     ) -> Any:
-        return triton(
-            InProcess() if in_process else compiler, kernel.entry, kernel.source, *more, **named
-        )
+        compiler = InProcess() if in_process else compiler
+        return triton(compiler, kernel.entry, kernel.source, *more, **named)
 
     def triton(
         original: Any, compiler: Any, kernel_name: str, source_code: str, *more: Any, **named: Any
     ) -> Any:
-        if _direct.get():
-            kernel = None
-        elif early := _emitting.get():
-            if early.load_late:
-                return None  # stock discards this answer, and asks again when the module loads
-            kernel = None
-        else:
-            kernel = take(source_code)
-        if kernel is None:
+        early, direct = _emitting.get(), _direct.get()
+        if early and early.load_late and not direct:
+            return None  # stock discards this answer, and asks again when the module loads
+        if early or direct or not (kernel := identify(kernel_name, source_code)):
             return original(compiler, kernel_name, source_code, *more, **named)
-        kernel.source = source_code
         return load(kernel, functools.partial(stock, original, compiler, more, named))
 
     patches.wrap(f"{ASYNC_COMPILE}.triton", triton, "self", "kernel_name", "source_code")

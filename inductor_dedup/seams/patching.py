@@ -19,7 +19,7 @@ def find(path: str, *parameters: str) -> Any:
     """Look up ``"module:dotted.name"``, and check the names of its leading parameters."""
     module, _, name = path.partition(":")
     try:
-        found = functools.reduce(
+        found: Any = functools.reduce(
             getattr, filter(None, name.split(".")), importlib.import_module(module)
         )
     except (ImportError, AttributeError) as error:

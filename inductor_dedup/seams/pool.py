@@ -70,10 +70,10 @@ def hash_as_workers_do(patches: Patches, enabled: Callable[[], bool]) -> None:
     patches.wrap(switch, set_path)
 
 
-def build_launcher(kernel: loading.Kernel) -> threading.Thread:
+def build_launcher(signature: dict[str, str]) -> threading.Thread:
     """Start on the C launcher, which Triton before 3.7 builds with gcc for each signature."""
-    function = SimpleNamespace(arg_names=list(kernel.signature))
-    source = SimpleNamespace(fn=function, signature=kernel.signature, constants={})
+    function = SimpleNamespace(arg_names=list(signature))
+    source = SimpleNamespace(fn=function, signature=signature, constants={})
     launcher = triton.runtime.driver.active.launcher_cls
 
     def run() -> None:

@@ -19,6 +19,7 @@ from ..fingerprint import (
     source_of,
 )
 from .declarations import declaration_of
+from .kernel_text import config_fields
 from .patching import find
 
 
@@ -32,11 +33,6 @@ def _text(value: Any) -> str:
 
 def _fields(items: Iterable[tuple[str, Any]]) -> Fields:
     return tuple((name, _text(value)) for name, value in items)
-
-
-def config_fields(config: dict[str, Any]) -> Fields:
-    """The identity of a config, given as Inductor emits it."""
-    return _fields(sorted(config.items()))
 
 
 def _is_float(value: Any) -> bool:
@@ -110,13 +106,6 @@ class Site:
             and (key is None or name in key or (sizes and not _is_float(value)))
         )
 
-    def _shapes(self, *, sizes: bool) -> list[tuple[str, Any]]:
-        return sorted(
-            (name, [tensor.get_size(), tensor.get_stride()])
-            for name, tensor in self._tensors.items()
-            if sizes or name in (self.declaration.key or ())
-        )
-
     def tuned_for(self, rule: str) -> Fields:
         """The arguments that must agree for two sites of one graph to share a tuning."""
         if len(self.configs) < 2:
@@ -126,13 +115,15 @@ class Site:
     def problem(self, rule: str) -> Fields:
         """The same between graphs. Raises ``IndescribableError`` for a size with no hint."""
         sizes = rule == "size" or self.declaration.key is None
-        items = [*self._scalars(sizes=sizes), *self._shapes(sizes=sizes)]
+        fields = [(name, _hinted(value)) for name, value in self._scalars(sizes=sizes)]
+        for name, tensor in sorted(self._tensors.items()):
+            text = str(tensor.get_dtype())
+            if sizes or name in (self.declaration.key or ()):
+                text += f" size {_hinted(tensor.get_size())} stride {_hinted(tensor.get_stride())}"
+            fields.append((name, text))
         if sizes:
-            items.append(("(grid)", self.arguments["grids"]))
-        items += [
-            (f"({name})", tensor.get_dtype()) for name, tensor in sorted(self._tensors.items())
-        ]
-        return tuple((name, _hinted(value)) for name, value in items)
+            fields.append(("(grids)", digest(_hinted(self.arguments["grids"]))[:16]))
+        return tuple(fields)
 
     def signature(self, meta: dict[str, Any]) -> Fields:
         """Each argument as Inductor compiles it: a constant, or a type with its divisibility."""
@@ -151,8 +142,8 @@ class Site:
 
     def launch(self, meta: dict[str, Any]) -> Fields:
         """What makes a loaded kernel differ without changing its binaries."""
-        fields = [(n, meta[n]) for n in ("restore_value", "reset_to_zero") if n in meta]
-        fields.append(("device", meta["device"].index))
+        kept = [(n, meta[n]) for n in ("restore_value", "reset_to_zero") if n in meta]
+        fields = [*kept, ("device", meta["device"].index)]
         grids = self.arguments["grids"]
         if len(grids) < 2:  # a lone grid is passed at each launch; several are baked in
             return _fields(fields)
@@ -165,4 +156,4 @@ def hardware(meta: dict[str, Any]) -> str:
     device = meta["device"]
     interface = find("torch._dynamo.device_interface:get_interface_for_device")(device.type)
     name = getattr(interface.Worker.get_device_properties(device.index), "name", "")
-    return f"{name} {device._replace(index=0)!r}"
+    return f"{name}, {device.type} {device.cc}, {device.multi_processor_count} multiprocessors"

@@ -28,6 +28,10 @@ class Analyse:
     def _analyse(self, request: analysis.Request) -> Any:
         if not self._context.enabled():
             return request.stock()
+        with self._context.ledger.timing("analyse"):
+            return self._answer(request)
+
+    def _answer(self, request: analysis.Request) -> Any:
         identity = None
         with self._guard():
             with contextlib.suppress(IndescribableError):

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextvars
+import dataclasses
 import os
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from threading import Thread
 from typing import Any
 
-from ..fingerprint import Binary, Fields
+from ..fingerprint import Fields
 from ..memo import Memo
 from ..seams import autotuner, pool
-from ..seams.loading import Kernel, Loader
+from ..seams.loading import Kernel, Loader, Origin
 from ..seams.patching import Patches
 from .context import Context
 
@@ -45,78 +46,81 @@ class Compile:
                 pool.start()
 
     @staticmethod
-    def _job_key(kernel: Kernel, binary: Binary) -> Hashable:
+    def _job_key(origin: Origin, config: Fields) -> Hashable:
+        binary = dataclasses.replace(origin.binary, config=config)
         # After a fork, the parent's unfinished jobs never finish.
-        return os.getpid(), pool.cache_directory(kernel.device), binary
+        return os.getpid(), pool.cache_directory(origin.device), binary
 
-    def _job(self, kernel: Kernel, binary: Binary) -> Future[str | None]:
-        """The job that builds ``binary``, submitted now unless it is running or in the cache."""
-        key = self._job_key(kernel, binary)
+    def _job(self, kernel: Kernel, config: Fields) -> Future[str | None]:
+        """The job that builds a config, submitted now unless it is running or in the cache."""
+        assert kernel.origin is not None
+        key, directory = (
+            self._job_key(kernel.origin, config),
+            pool.cache_directory(kernel.origin.device),
+        )
         job = self._jobs.get(key)
         folder = job.result() if job is not None and job.done() else None
-        if job is None or (
-            folder and not pool.is_cached(pool.cache_directory(kernel.device), folder)
-        ):
-            job = pool.build(kernel.only(binary), keep=len(kernel.configs) == 1)
+        if job is None or (folder and not pool.is_cached(directory, folder)):
+            job = pool.build(kernel.only(config), keep=len(kernel.wanted) == 1)
             self._jobs.put(key, job)
         return job
 
-    def _launcher(self, kernel: Kernel) -> Thread:
-        """The thread that builds the launcher for this kernel's signature."""
-        key = (pool.cache_directory(kernel.device), *kernel.signature.values())
+    def _launcher(self, origin: Origin) -> Thread:
+        """The thread that builds the launcher for a kernel's signature."""
+        key = (pool.cache_directory(origin.device), *origin.signature.values())
         if (thread := self._launchers.get(key)) is None:
-            self._launchers.put(key, thread := pool.build_launcher(kernel))
+            self._launchers.put(key, thread := pool.build_launcher(origin.signature))
         return thread
 
-    def _start(self, kernels: Iterable[Kernel]) -> None:
-        for kernel in kernels:
-            if not kernel.started:
-                kernel.started = True
-                for binary in kernel.wanted:
-                    self._job(kernel, binary)
+    def _start_module(self, origin: Origin) -> None:
+        for kernel in origin.siblings:
+            if kernel.origin and not kernel.origin.started:
+                kernel.origin.started = True
+                for config in kernel.wanted:
+                    self._job(kernel, config)
 
     def _defined(self, kernel: Kernel) -> None:
         with self._guard():
-            if pool.usable():
-                kernel.load_late = True
-                self._launcher(kernel)
+            if kernel.origin and pool.usable():
+                kernel.origin.load_late = True
+                self._launcher(kernel.origin)
                 if pool.ready():
-                    self._start(kernel.siblings)
+                    self._start_module(kernel.origin)
 
     def _load(self, kernel: Kernel, load: Loader) -> Any:
-        here = False
+        origin, here = kernel.origin, False
+        if origin is None:  # a cached graph brings its binaries along
+            return load(kernel)
         with self._guard():
             if pool.usable():
                 here = not pool.ready()
                 if not here:
-                    jobs = [self._job(kernel, binary) for binary in kernel.wanted]
-                    self._start(kernel.siblings)
+                    origin.started = True
+                    jobs = [self._job(kernel, config) for config in kernel.wanted]
+                    self._start_module(origin)
                     concurrent.futures.wait(jobs)
-                    self._launcher(kernel).join()
+                    self._launcher(origin).join()
         if not here:
             return load(kernel)
         token = _compiling_here.set(kernel)
         try:
             return load(kernel, in_process=True)
         finally:
-            kernel.started = True
+            origin.started = True
             _compiling_here.reset(token)
 
     def _compile_here(self, config: Fields, stock: Callable[[], Any]) -> Any:
         kernel = _compiling_here.get()
-        if kernel is None:
+        if kernel is None or kernel.origin is None:
             return stock()
-        binary = None
+        config = config if config in kernel.configs else ()  # it has none, and gets a default
         with self._guard():
-            # A kernel without configs is compiled with a default one.
-            binary = next((b for b in kernel.configs if b.config in ((), config)), None)
-            if binary and len(kernel.wanted) > 1 and pool.ready():
-                self._start(kernel.siblings)
-                self._job(kernel, binary).result()
+            if len(kernel.wanted) > 1 and config and pool.ready():
+                self._start_module(kernel.origin)
+                self._job(kernel, config).result()
         compiled = stock()
         with self._guard():
-            if binary:
-                done: Future[str | None] = Future()
-                done.set_result(pool.folder_of(compiled))
-                self._jobs.put(self._job_key(kernel, binary), done)
+            done: Future[str | None] = Future()
+            done.set_result(pool.folder_of(compiled))
+            self._jobs.put(self._job_key(kernel.origin, config), done)
         return compiled

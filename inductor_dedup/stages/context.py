@@ -10,6 +10,7 @@ from typing import Any
 from ..faults import Faults
 from ..ledger import Ledger
 from ..memo import Memo
+from ..reports import Report
 from ..seams.loading import Kernel
 from ..seams.patching import Guard
 from ..settings import Settings
@@ -23,10 +24,12 @@ class Context:
     ledger: Ledger
     faults: Faults
     enabled: Callable[[], bool]  # the config flag, as it is at this moment
+    report: Callable[[], Report]
     active: set[str] = field(default_factory=set)
     on_defined: list[Callable[[Kernel], None]] = field(default_factory=list)
     around_load: list[Callable[..., Any]] = field(default_factory=list)
     """Each is called as ``step(kernel, load)``, the first outermost."""
+    before_stock_loads: list[Callable[[Kernel], None]] = field(default_factory=list)
     _memos: list[Memo[Any]] = field(default_factory=list)
 
     def memo(self) -> Memo[Any]:

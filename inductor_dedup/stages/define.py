@@ -9,11 +9,11 @@ from collections.abc import Hashable
 from typing import Any
 
 from ..errors import UnsupportedTorchError
-from ..fingerprint import Binary, Definition, IndescribableError, Source, TuningKey, digest
+from ..fingerprint import Binary, Definition, IndescribableError, TuningKey, digest
 from ..memo import Memo
 from ..seams import autotuner, declarations, definitions, kernel_text, loading
 from ..seams.definitions import Draft, Request
-from ..seams.loading import Kernel, Loader
+from ..seams.loading import Kernel, Loader, Origin
 from ..seams.patching import Patches
 from ..seams.sites import Site, hardware
 from .context import Context
@@ -27,14 +27,16 @@ class Define:
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context, self._guard = context, context.guard("define")
         self._rule = context.settings.tuning
-        self._unloaded: Memo[Kernel] = context.memo()  # by text
-        self._sources: Memo[Source] = context.memo()  # by the path of the text
+        self._defined: Memo[Kernel] = context.memo()  # by text
         declarations.capture(patches, self._guard)
         definitions.intercept(patches, self._define, context.enabled, self._guard)
-        loading.intercept(patches, lambda source: self._unloaded.pop(source.strip()), self._load)
-        autotuner.intercept_tuning(patches, self._count_tuning)
+        loading.intercept(patches, self._kernel_for, self._load)
 
     def _define(self, request: Request) -> Any:
+        with self._context.ledger.timing("define"):
+            return self._answer(request)
+
+    def _answer(self, request: Request) -> Any:
         # After a fault we merge only what stock would, but still keep the names apart.
         our_key = None
         with self._guard():
@@ -59,9 +61,10 @@ class Define:
                     return request.use(request.module.definitions[definition])
                 kernel = self._prepare(request, draft, definition)
                 identity = definition
-        for notify in self._context.on_defined if kernel else ():
-            notify(kernel)  # type: ignore[arg-type]
-        with loading.emitting(kernel):
+        if kernel:
+            for notify in self._context.on_defined:
+                notify(kernel)
+        with loading.emitting(kernel.origin if kernel else None):
             request.emit(draft, identity)
         return request.use(draft)
 
@@ -90,7 +93,9 @@ class Define:
         if len(definition.configs) < 2 or definition.source.unique_because:
             return None
         rule = "size" if site.declaration.key is None else self._rule
-        signature = (*(definition.signature if rule == "size" else ()), *definition.options)
+        # Torch releases differ in how wide they pass a Python float.
+        arguments = ((n, "float" if t in ("fp32", "fp64") else t) for n, t in definition.signature)
+        signature = (*(arguments if rule == "size" else ()), *definition.options)
         with contextlib.suppress(IndescribableError):
             problem = site.problem(rule)
             return TuningKey(
@@ -102,42 +107,45 @@ class Define:
         """Finish the text of a new definition, and describe it for the later stages."""
         site, device = request.site, hardware(draft.triton_meta)
         if tuning := self._tuning_key(site, definition, device):
-            draft.text = kernel_text.with_tuning(draft.text, draft.name, digest(tuning))
+            draft.text = kernel_text.with_tuning(draft.text, tuning.to_dict())
         entry, source = draft.entry_and_source()
-        configs = {
-            Binary(
-                site.source, entry, definition.signature, fields, definition.options, device
-            ): config
-            for fields, config in zip(site.configs or [()], site.config_dicts or [{}], strict=True)
-        }
-        record = autotuner.BestConfig(source, site.config_dicts) if len(configs) > 1 else None
-        winner = record and record.winner
-        kernel = Kernel(
-            entry=entry,
-            source=source,
+        kernel = Kernel.parse(entry, source)
+        assert kernel is not None
+        record = (
+            autotuner.BestConfig(source, site.config_dicts) if len(kernel.configs) > 1 else None
+        )
+        if record and record.winner in kernel.configs:
+            kernel.wanted = [record.winner]
+        kernel.origin = Origin(
+            binary=Binary(site.source, entry, definition.signature, (), definition.options, device),
             device=draft.triton_meta["device"].index,
             signature=draft.triton_meta["signature"],
-            configs=configs,
-            tuning=tuning,
             best_config=record,
-            wanted=[binary for binary in configs if winner in (None, binary.config)],
             siblings=request.module.kernels,
         )
-        kernel.siblings.append(kernel)
-        self._unloaded.put(source.strip(), kernel)
-        self._sources.put(loading.path_of(source), site.source)
+        kernel.origin.siblings.append(kernel)
+        self._defined.put(source.strip(), kernel)
         self._context.ledger.defined(definition)
         log.debug("defined %s: %s", draft.name, definition.named_fields())
         return kernel
 
+    def _kernel_for(self, entry: str, source: str) -> Kernel | None:
+        if kernel := self._defined.get(source.strip()):
+            kernel.source = source
+            return kernel
+        with self._guard():
+            if "custom_kernel=True" in source and (kernel := Kernel.parse(entry, source)):
+                # Its graph came from a cache.
+                return kernel if kernel.tuning or self._context.enabled() else None
+        return None
+
     def _load(self, kernel: Kernel, stock: Loader) -> Any:
-        load = stock
+        def last(kernel: Kernel, **how: Any) -> Any:
+            for notify in self._context.before_stock_loads:
+                notify(kernel)
+            return stock(kernel, **how)
+
+        load: Loader = last
         for step in reversed(self._context.around_load):
             load = functools.partial(step, load=load)
         return load(kernel)
-
-    def _count_tuning(self, tuning: autotuner.Tuning) -> dict[Any, float]:
-        with self._guard():
-            if source := self._sources.get(tuning.path):
-                self._context.ledger.count(source, "tunings")
-        return tuning.benchmark()

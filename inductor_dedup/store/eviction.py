@@ -1,0 +1,97 @@
+"""Trims a tree, least recently used first, in whole entries and without following any link."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .files import children
+from .tree import Tree
+
+
+class Entry(NamedTuple):
+    """A file or folder that is of use only as a whole."""
+
+    last_used: float
+    path: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    removed: list[Entry]
+    bytes_left: int
+    compile_running: bool  # if so, only tuning records were candidates
+    failed: list[str]
+
+
+def _at_depth(folder: str | os.PathLike[str], depth: int) -> Iterator[os.DirEntry[str]]:
+    for item in children(os.fspath(folder)):
+        if depth > 1 and item.is_dir(follow_symlinks=False):
+            yield from _at_depth(item.path, depth - 1)
+        else:
+            yield item
+
+
+def _inductor_items(tree: Tree) -> Iterator[os.DirEntry[str]]:
+    for item in children(tree.inductor):
+        if item.name == "locks":
+            continue
+        if item.is_dir(follow_symlinks=False):
+            yield from _at_depth(item.path, 2 if item.name == "fxgraph" else 1)
+        else:
+            yield item
+
+
+def _measure(item: os.DirEntry[str], *, reads_count: bool) -> Entry:
+    try:
+        status = item.stat(follow_symlinks=False)
+    except OSError:
+        return Entry(0, item.path, 0)
+    if not item.is_dir(follow_symlinks=False):
+        return Entry(max(status.st_mtime, status.st_atime * reads_count), item.path, status.st_size)
+    inside = [_measure(child, reads_count=reads_count) for child in children(item.path)]
+    last_used = max([status.st_mtime, *(entry.last_used for entry in inside)])
+    return Entry(last_used, item.path, sum(entry.size for entry in inside))
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        # Moved aside first, so that no reader finds a part of it.
+        os.rename(path, doomed := os.path.join(os.path.dirname(path), f".tmp-{uuid.uuid4().hex}"))
+        shutil.rmtree(doomed)
+    else:
+        os.unlink(path)
+
+
+def clean(
+    tree: Tree, *, max_bytes: int | None, max_seconds: float | None, dry_run: bool
+) -> Outcome:
+    """Remove what is older than ``max_seconds``, then more until ``max_bytes`` are left."""
+    with tree.cleaning() as idle:
+        # Using a record touches it, and listing must not count; the others tell only by atime.
+        records = [_measure(item, reads_count=False) for item in _at_depth(tree.tunings, 2)]
+        items = (*children(tree.triton), *_inductor_items(tree))
+        others = [_measure(item, reads_count=True) for item in items]
+        left, now = sum(entry.size for entry in (*records, *others)), time.time()
+        removed, failed = [], []
+        for entry in sorted(records + others if idle else records):
+            too_old = max_seconds is not None and now - entry.last_used > max_seconds
+            if not too_old and (max_bytes is None or left <= max_bytes):
+                break
+            try:
+                if not dry_run:
+                    with contextlib.suppress(FileNotFoundError):
+                        _remove(entry.path)
+            except OSError as error:
+                failed.append(str(error))
+            else:
+                removed.append(entry)
+                left -= entry.size
+        return Outcome(removed, left, not idle, failed)

@@ -1,0 +1,180 @@
+"""The tuning store: one JSON file for each tuning key. Records are data, never code."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import json
+import math
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .files import children, touch, write_atomically
+from .tree import Tree
+
+FORMAT_VERSION = 1
+MAX_BYTES = 1 << 20
+_SHAPE = {"key": dict, "versions": dict, "winner": dict, "times_ms": dict, "binaries": dict}
+
+Config = tuple[tuple[str, str], ...]
+"""A config's names, in order, with the ``repr`` of their values."""
+
+
+class RecordError(Exception):
+    """A file in the store cannot be used."""
+
+
+class NewerRecordError(RecordError):
+    """A later release wrote it, so it is left alone."""
+
+
+def label(config: Config) -> str:
+    """A config on one line: ``BLOCK=64, num_warps=4``."""
+    return ", ".join(f"{name}={value}" for name, value in config)
+
+
+def _hash(data: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+
+
+def _plain(text: str) -> Any:
+    """A number, a boolean or None as itself, for a person to edit; all else as its ``repr``."""
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+    finite = type(value) is float and math.isfinite(value)
+    return value if finite or value is None or type(value) in (bool, int) else text
+
+
+@dataclass(frozen=True)
+class Record:
+    """The outcome of one tuning."""
+
+    key: dict[str, Any]  # its "kernel" is the kernel's name
+    versions: dict[str, Any]
+    winner: Config
+    times_ms: dict[str, float | None]  # by label; None for a config that could not run
+    binaries: dict[str, str]  # by label: the folder in Triton's cache
+    triton_cache: str  # where that cache was
+    created: float
+
+    @property
+    def kernel(self) -> str:
+        return str(self.key["kernel"])
+
+    def to_dict(self) -> dict[str, Any]:
+        winner = {name: _plain(value) for name, value in self.winner}
+        return {"format": FORMAT_VERSION, **vars(self), "winner": winner}
+
+
+def _parse(content: bytes) -> Record:
+    data = json.loads(content)  # it detects a byte-order mark, and UTF-16
+    if type(data) is not dict or type(data.get("format")) is not int or data["format"] < 1:
+        raise RecordError("it has no format version")
+    if data["format"] > FORMAT_VERSION:
+        raise NewerRecordError(f"its format, {data['format']}, is newer than this release reads")
+    for name, kind in {**_SHAPE, "triton_cache": str}.items():
+        if type(data.get(name)) is not kind:
+            raise RecordError(f"its {name!r} is missing or of the wrong type")
+    valid = (
+        type(data["key"].get("kernel")) is str
+        and type(data.get("created")) in (int, float)
+        and 0 <= data["created"] < 2**37
+        and set(map(type, data["times_ms"].values())) <= {int, float, type(None)}
+        and set(map(type, data["binaries"].values())) <= {str}
+    )
+    if not valid:
+        raise RecordError("one of its values is of the wrong type")
+    winner = sorted((n, v if type(v) is str else repr(v)) for n, v in data["winner"].items())
+    return Record(
+        data["key"],
+        data["versions"],
+        tuple(winner),
+        data["times_ms"],
+        data["binaries"],
+        data["triton_cache"],
+        data["created"],
+    )
+
+
+def read(path: str | Path) -> Record | None:
+    """The record in a file, or None if there is no such file."""
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                raise RecordError("it is not a file")
+            if status.st_size > MAX_BYTES:
+                raise RecordError(f"it is larger than {MAX_BYTES} bytes")
+            return _parse(file.read(status.st_size))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, RecursionError) as error:
+        raise RecordError(f"it cannot be read: {error}") from error
+
+
+class Store:
+    """The records of one tree. ``skipped(path, error)`` hears of each file that cannot be used."""
+
+    def __init__(self, tree: Tree, skipped: Callable[[str, RecordError], None]) -> None:
+        self.tree, self._skipped = tree, skipped
+
+    def path(self, key: dict[str, Any], versions: dict[str, Any]) -> Path:
+        """The name is the key's hash, then the versions', so that loose matching needs no index."""
+        name = _hash(key)[:32]
+        return self.tree.tunings / name[:2] / f"{name}-{_hash(versions)[:8]}.json"
+
+    def _usable(self, paths: Iterable[str]) -> Iterator[tuple[str, Record]]:
+        for path in paths:
+            try:
+                if record := read(path):
+                    yield path, record
+            except RecordError as error:
+                self._skipped(path, error)
+
+    def all(self) -> list[tuple[str, Record]]:
+        """Every record with its path, newest first."""
+        files = (file for folder in children(self.tree.tunings) for file in children(folder.path))
+        records = self._usable(file.path for file in files if file.name.endswith(".json"))
+        return sorted(records, key=lambda item: (-item[1].created, item[0]))
+
+    def winner(
+        self, key: dict[str, Any], versions: dict[str, Any], among: list[Config], *, loose: bool
+    ) -> Config | None:
+        """The stored winner, if it is one of the kernel's present configs.
+
+        With ``loose``, the newest record of other versions stands in for a missing one.
+        """
+        exact = self.path(key, versions)
+        prefix = exact.name.partition("-")[0]
+        paths = [str(exact)]
+        if loose:
+            paths = [file.path for file in children(exact.parent) if file.name.startswith(prefix)]
+        found = sorted(
+            self._usable(paths), key=lambda item: (item[0] != str(exact), -item[1].created)
+        )
+        for path, record in found:
+            if record.key != key:
+                self._skipped(path, RecordError("its key is not the one that its name stands for"))
+            elif record.winner in among:
+                touch(path)
+                return record.winner
+        return None
+
+    def save(self, record: Record) -> None:
+        """Write ``record``, unless a later release has written its file."""
+        path = self.path(record.key, record.versions)
+        try:
+            read(path)
+        except NewerRecordError as error:
+            self._skipped(str(path), error)
+            return
+        except RecordError:
+            pass  # a damaged one is replaced
+        self.tree.create()
+        write_atomically(path, json.dumps(record.to_dict(), indent=1) + "\n")
