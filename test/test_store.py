@@ -35,7 +35,7 @@ FIXTURE = Path(__file__).parent / "fixtures" / "format_1"
 
 
 def run(device, *, block=32, shift=0, step=1.0, factor=2.0, sizes=(16, 32, 64), key=("n",)):
-    """A new run of a model. `block` wins if it is tuned; `shift` edits the model, not the kernel."""
+    """A new run of a model. `block` wins any tuning; `shift` edits the model, not the kernel."""
     restart()
     torch._higher_order_ops.triton_kernel_wrap.kernel_side_table.reset_table()
     function = module(SOURCE.format(step=step, factor=factor)).stored

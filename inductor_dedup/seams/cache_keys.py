@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +17,7 @@ from .patching import Patches, find
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _LIBRARIES = {"torch", "triton", "numpy", *sys.stdlib_module_names}
+_INDEX = re.compile(r"\b(kernel_idx|constant_args_idx) = \d+")
 _AOT_PICKLER = "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCachePickler"
 
 
@@ -100,14 +103,28 @@ def is_inference(gm: Any) -> bool:
     return True
 
 
+def _without_indices(reduced: Any) -> Any:
+    """A graph module's pickle form, with the side table's indices taken out of its code."""
+    if isinstance(reduced, tuple):
+        return tuple(map(_without_indices, reduced))
+    if isinstance(reduced, dict) and isinstance(reduced.get("_code"), str):
+        return {**reduced, "_code": _INDEX.sub("", reduced["_code"])}
+    return reduced
+
+
 def ignore_side_table_indices(patches: Patches, when: Callable[[Any], bool]) -> None:
-    """Hash a graph for AOTAutograd as Inductor's own cache does, if ``when(graph)``."""
-    find(f"{_AOT_PICKLER}._reduce_graph_module", "self", "gm")
+    """Leave the indices out of AOTAutograd's key, as Inductor's does, if ``when(graph)``."""
+    own_reducer = "_reduce_graph_module_for_cache_key"  # in later releases
 
     def pickler(original: Any, self: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
         original(self, gm, *args, **kwargs)
-        if when(gm):
-            self.dispatch_table[type(gm)] = self._reduce_graph_module
+        if not when(gm):
+            return
+        if reduce := getattr(type(self), own_reducer, None):
+            this = weakref.proxy(self)
+            setattr(self, own_reducer, lambda module: _without_indices(reduce(this, module)))
+        else:
+            self.dispatch_table[type(gm)] = lambda module: _without_indices(module.__reduce__())
 
     patches.wrap(f"{_AOT_PICKLER}.__init__", pickler, "self", "gm")
 
