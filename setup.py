@@ -19,7 +19,14 @@ setup(
     install_requires=["torch>=2.9"],  # its GPU builds pin the Triton they need
     extras_require={
         "testing": ["numpy"],
-        "benchmarks": ["numpy", "einops", "packaging", "liger-kernel==0.6.4", "fla-core==0.4.0"],
+        "benchmarks": [
+            "numpy",
+            "einops",
+            "packaging",
+            "matplotlib",
+            "liger-kernel==0.6.4",
+            "fla-core==0.4.0",
+        ],
         "test": ["pytest", "pytest-xdist", "expecttest", "setuptools", "tlparse"],
         "lint": ["ruff", "mypy"],
     },

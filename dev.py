@@ -1,0 +1,87 @@
+"""Sets up an environment under .venv/ with nothing but Python, then runs a task in it.
+
+python dev.py test [--torch VERSION|all] [pytest's arguments]
+python dev.py benchmark [--torch VERSION] [cold_compile.py's arguments]
+python dev.py lint
+python dev.py package
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+DEFAULT_TORCH = "2.11.0"
+EVERY_TORCH = ("2.9.*", "2.10.*", "2.11.*", "2.12.*", "2.13.*", "2.14.*", "2.15.*", "2.16.*")
+SMOKE_TEST = """
+import sys, inductor_dedup, inductor_dedup.testing.inductor
+assert inductor_dedup.__file__.startswith(sys.argv[1]), inductor_dedup.__file__
+inductor_dedup.install(strict=True)
+"""
+
+
+def run(*command: object, cwd: Path | str = ROOT, **options: object) -> None:
+    if status := subprocess.run([str(word) for word in command], cwd=cwd, **options).returncode:
+        sys.exit(status)
+
+
+def uv() -> Path:
+    tools = ROOT / ".venv" / "tools"
+    if not (tools / "bin" / "uv").exists():
+        venv.create(tools, with_pip=True)
+        run(tools / "bin" / "python", "-m", "pip", "install", "--quiet", "uv")
+    return tools / "bin" / "uv"
+
+
+def environment(torch: str) -> Path:
+    """The Python of an environment with this checkout, its extras and that torch."""
+    folder = ROOT / ".venv" / f"torch-{torch.removesuffix('.*')}"
+    python = folder / "bin" / "python"
+    print(f"Setting up torch {torch} in {folder}", file=sys.stderr, flush=True)
+    if not python.exists():
+        run(uv(), "venv", "--quiet", "--python", sys.executable, folder)
+    project = ".[benchmarks,test,lint]"
+    run(uv(), "pip", "install", "--quiet", "--python", python, f"torch=={torch}", "-e", project)
+    return python
+
+
+def check_package(python: Path) -> None:
+    """A built wheel and a git URL both install, and work outside the checkout."""
+    with tempfile.TemporaryDirectory() as scratch:
+        run(uv(), "build", "--quiet", "--python", python, "--out-dir", scratch)
+        sources = [*Path(scratch).glob("*.whl"), f"inductor-dedup @ git+{ROOT.as_uri()}"]
+        for index, source in enumerate(sources):
+            target = Path(scratch, str(index))
+            run(uv(), "pip", "install", "-q", "-p", python, "--no-deps", "--target", target, source)
+            outside = {"cwd": scratch, "env": {**os.environ, "PYTHONPATH": str(target)}}
+            run(python, "-c", SMOKE_TEST, target, **outside)
+            run(target / "bin" / "inductor-dedup", "--version", **outside)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__, add_help=False, allow_abbrev=False)
+    parser.add_argument("task", choices=["test", "benchmark", "lint", "package"])
+    parser.add_argument("--torch", default=DEFAULT_TORCH)
+    options, rest = parser.parse_known_args()
+    for torch in EVERY_TORCH if options.torch == "all" else [options.torch]:
+        python = environment(torch)
+        if options.task == "test":
+            run(python, "-m", "pytest", "-n", min(os.cpu_count() or 1, 4), *rest)
+        elif options.task == "benchmark":
+            run(python, ROOT / "benchmarks" / "cold_compile.py", *rest, cwd=Path.cwd())
+        elif options.task == "lint":
+            run(python, "-m", "ruff", "check", ".")
+            run(python, "-m", "ruff", "format", "--check", ".")
+            run(python, "-m", "mypy")
+        else:
+            check_package(python)
+
+
+if __name__ == "__main__":
+    main()
