@@ -148,10 +148,10 @@ def test_fused_epilogues_stay_apart(device, installed):
         return out
 
     def fn(x):
-        return doubled(x).relu(), doubled(x + 1).neg(), doubled(x + 2)
+        return doubled(x).relu(), doubled(x).neg(), doubled(x)
 
     case = Case(
-        fn, lambda x: (2 * x.relu(), -2 * x - 2, 2 * x + 4), [(ramp(64, device),)], 3, STATIC
+        fn, lambda x: (2 * x.relu(), -2 * x, 2 * x), [(ramp(64, device),)], 3, STATIC
     )
     with torch._inductor.config.patch(epilogue_fusion_user_defined_triton_kernel=True):
         assert run_case(case).definitions == [3]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,8 @@ from ..seams.patching import Patches
 from .context import Context
 
 log = logging.getLogger(__name__)
+
+_compiling = contextvars.ContextVar("compiling", default=False)
 
 
 class Observe:
@@ -56,12 +59,16 @@ class Observe:
     def _binaries(self, path: str, binaries: list[tuple[Fields, Any, bool]]) -> None:
         if source := self._sources.get(path):
             self._ledger.built(source, [BinaryReport(dict(c), k, won) for c, k, won in binaries])
-            if len(binaries) > 1 and any(won for _, _, won in binaries):
+            if not _compiling.get():  # tuning at first launch
                 self._publish()
 
     @contextlib.contextmanager
     def _publishing(self) -> Iterator[None]:
-        yield
+        token = _compiling.set(True)
+        try:
+            yield
+        finally:
+            _compiling.reset(token)
         self._publish()
 
     def _publish(self) -> None:
