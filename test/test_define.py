@@ -147,11 +147,10 @@ def test_fused_epilogues_stay_apart(device, installed):
         scale[(2,)](x, out, 64, 2.0, BLOCK=32)
         return out
 
-    def fn(x):
-        return doubled(x).relu(), doubled(x).neg(), doubled(x)
+    def fn(x, y, z):
+        return doubled(x).relu(), doubled(y).neg(), doubled(z)
 
-    case = Case(
-        fn, lambda x: (2 * x.relu(), -2 * x, 2 * x), [(ramp(64, device),)], 3, STATIC
-    )
+    inputs = [tuple(ramp(64, device) + i for i in range(3))]
+    case = Case(fn, lambda x, y, z: (2 * x.relu(), -2 * y, 2 * z), inputs, 3, STATIC)
     with torch._inductor.config.patch(epilogue_fusion_user_defined_triton_kernel=True):
         assert run_case(case).definitions == [3]
