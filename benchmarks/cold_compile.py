@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +38,14 @@ class Sample(NamedTuple):
 
     def folder(self, root: Path) -> Path:
         return root / f"{self.workload}-{self.mode}-{self.round}"
+
+
+def sample_of(result: dict[str, Any]) -> Sample:
+    return Sample(*(result[name] for name in Sample._fields))
+
+
+def times_replay(sample: Sample, options: argparse.Namespace) -> bool:
+    return options.replay and sample.mode.startswith("warm")
 
 
 def relative_error(got: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
@@ -71,7 +80,7 @@ def take(sample: Sample, root: Path, options: argparse.Namespace, after: Future 
     request = {
         "workload": sample.workload,
         "layers": options.layers,
-        "replay": options.replay and sample.mode in ("stock", "dedup", "key"),
+        "replay": times_replay(sample, options),
         **vars(mode),
     }
     (folder / "request.json").write_text(json.dumps(request))
@@ -104,14 +113,14 @@ def plan(options: argparse.Namespace) -> list[Sample]:
                     sys.exit(f"cannot run {workload}:{mode}; see --help for the names")
                 for needed in filter(None, [MODES[mode].caches_from, mode]):
                     samples[Sample(workload, needed, index)] = None
-    return sorted(samples, key=lambda s: (MODES[s.mode].caches_from and s.mode.split("+")[0]) or "")
+    return sorted(samples, key=lambda sample: MODES[sample.mode].caches_from is not None)
 
 
 def compare(results: list[dict[str, Any]], root: Path) -> None:
     """Gives each result its error against a sample of the same workload without the plug-in."""
 
     def outputs(result: dict[str, Any]) -> list[torch.Tensor]:
-        return torch.load(Sample(*map(result.get, Sample._fields)).folder(root) / "outputs.pt")
+        return torch.load(sample_of(result).folder(root) / "outputs.pt")
 
     real = [result for result in results if not MODES[result["mode"]].opaque]
     stock = {r["workload"]: r for r in reversed(real) if MODES[r["mode"]].install is None}
@@ -144,9 +153,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--layers", type=int, default=None if gpu else 2, help="instead of each workload's own"
     )
-    parser.add_argument("--replay", action="store_true", help="also time replay; needs a GPU")
+    parser.add_argument(
+        "--replay", action="store_true", help="the warm modes also time replay, on a GPU"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     options = parser.parse_args()
+    if options.replay and not any(times_replay(sample, options) for sample in plan(options)):
+        parser.error("--replay needs a warm mode, such as decoder:warm,warm+dedup")
     for name in ("repeat", "jobs", "workers", "layers"):
         if getattr(options, name) is not None and getattr(options, name) < 1:
             parser.error(f"--{name} must be at least 1")
@@ -155,40 +168,49 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def main() -> int:
-    options = parse_arguments()
-    samples, problems = plan(options), []
-    futures: dict[Sample, Future] = {}
+def run_all(options: argparse.Namespace, root: Path) -> Iterator[tuple[Sample, Future]]:
+    """Yields each sample as it ends. Those that time replay run last, one at a time."""
+    samples = plan(options)
+    alone = [sample for sample in samples if times_replay(sample, options)]
     last_user: dict[Sample, Future] = {}  # of each cold sample's caches
-    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(options.jobs) as pool:
-        root = Path(name)
-        for sample in samples:
-            owner = sample._replace(mode=MODES[sample.mode].caches_from or sample.mode)
-            future = pool.submit(take, sample, root, options, last_user.get(owner))
-            futures[sample] = last_user[owner] = future
-        labels = {future: f"{s.workload} {s.mode}" for s, future in futures.items()}
-        print(f"Taking {len(samples)} samples", file=sys.stderr, flush=True)
+    for batch, jobs in (([s for s in samples if s not in alone], options.jobs), (alone, 1)):
+        pool, futures = ThreadPoolExecutor(jobs), {}
         try:
-            for count, future in enumerate(as_completed(labels), 1):
-                if error := future.exception():
-                    problems.append(f"{labels[future]} failed:\n{error}")
-                state = "FAILED" if error else f"{future.result()['seconds']:.1f} s"
-                print(f"[{count}/{len(samples)}] {labels[future]}: {state}", file=sys.stderr)
+            for sample in batch:
+                owner = sample._replace(mode=MODES[sample.mode].caches_from or sample.mode)
+                last_user[owner] = pool.submit(take, sample, root, options, last_user.get(owner))
+                futures[last_user[owner]] = sample
+            yield from ((futures[future], future) for future in as_completed(futures))
         finally:
             pool.shutdown(cancel_futures=True)
-        results = [future.result() for future in labels if not future.exception()]
-        compare(results, root)
+
+
+def main() -> int:
+    options = parse_arguments()
+    samples, results, problems, summary = plan(options), [], [], None
+    print(f"Taking {len(samples)} samples", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as root:
+        for count, (sample, future) in enumerate(run_all(options, Path(root)), 1):
+            label, error = f"{sample.workload} {sample.mode}", future.exception()
+            state = "FAILED" if error else f"{future.result()['seconds']:.1f} s"
+            print(f"[{count}/{len(samples)}] {label}: {state}", file=sys.stderr)
+            if error:
+                problems.append(f"{label} failed:\n{error}")
+                continue
+            results.append(future.result())
+            results.sort(key=lambda result: samples.index(sample_of(result)))
+            compare(results, Path(root))
+            summary = {"jobs": options.jobs, "workers": options.workers, **summarise(results)}
+            if options.json:  # after every sample, so that a run cut short is not lost
+                options.json.write_text(json.dumps(summary, indent=1))
     for result in results:
         if (result["error"] or 0) > TOLERANCE:
             problems.append(f"{result['workload']} {result['mode']} disagrees with stock")
         if result["cudagraph_skips"]:
             problems.append(f"{result['workload']} {result['mode']} ran without CUDA graphs")
-    if results:
-        summary = {"jobs": options.jobs, "workers": options.workers, **summarise(results)}
+    if summary:
         print(render(summary))
-        if options.json:
-            options.json.write_text(json.dumps(summary, indent=1))
-    print(*problems, sep="\n", file=sys.stderr)
+    print(*problems, sep="\n", end="\n" * bool(problems), file=sys.stderr)
     return 1 if problems else 0
 
 

@@ -28,6 +28,7 @@ MODES = {
     "regional+dedup": Mode({}, baseline="regional", regional=True),
     "warm": Mode(caches_from="stock"),
     "warm+dedup": Mode({}, baseline="warm", caches_from="dedup"),
+    "warm+key": Mode({"tuning": "key"}, baseline="warm", caches_from="key"),
     "edited": Mode(caches_from="stock", edited=True),
     "edited+dedup": Mode({}, baseline="edited", caches_from="dedup", edited=True),
     "records": Mode(caches_from="stock", edited=True, records_only=True),

@@ -20,7 +20,7 @@ def _spin(nanoseconds):
         pass
 
 
-def gpu_microseconds(step: Callable[[], object], *, clear_l2: bool, rounds: int = 60) -> float:
+def gpu_microseconds(step: Callable[[], object], *, clear_l2: bool, rounds: int = 40) -> float:
     """The median GPU time of `step`, without the host's launch time or the clearing of L2.
 
     Each round first keeps the GPU busy for longer than the host needs to queue the whole step.
