@@ -113,7 +113,7 @@ def plan(options: argparse.Namespace) -> list[Sample]:
                     sys.exit(f"cannot run {workload}:{mode}; see --help for the names")
                 for needed in filter(None, [MODES[mode].caches_from, mode]):
                     samples[Sample(workload, needed, index)] = None
-    return sorted(samples, key=lambda sample: MODES[sample.mode].caches_from is not None)
+    return list(samples)
 
 
 def compare(results: list[dict[str, Any]], root: Path) -> None:
@@ -198,7 +198,7 @@ def main() -> int:
                 problems.append(f"{label} failed:\n{error}")
                 continue
             results.append(future.result())
-            results.sort(key=lambda result: samples.index(sample_of(result)))
+            results.sort(key=lambda r: (WORKLOADS.index(r["workload"]), [*MODES].index(r["mode"])))
             compare(results, Path(root))
             summary = {"jobs": options.jobs, "workers": options.workers, **summarise(results)}
             if options.json:  # after every sample, so that a run cut short is not lost
