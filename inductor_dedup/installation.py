@@ -121,10 +121,11 @@ class Installation:
 
     def _attach_basics(self, faults: Faults) -> Context:
         """What no stage is safe without: the flag, the cache keys and the clearing of memos."""
+        # The flag comes first, so that programs which set it also run where there is no Triton.
+        self._enabled = self._enabled or config.add_flag(self._flag, self.settings.enabled)
         from .stages import cache, keys, observe
         from .stages.context import Context
 
-        self._enabled = self._enabled or config.add_flag(self._flag, self.settings.enabled)
         context = Context(self.settings, self._ledger, faults, self._enabled, self.report)
         config.on_reset(self._patches, context.clear_memos)
         keys.attach(context, self._patches)

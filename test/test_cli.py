@@ -146,7 +146,7 @@ def test_clean_removes_whole_entries_and_follows_no_link(cli, root, tmp_path, de
         root / "inductor",
     ):
         (place / "link").symlink_to(outside)
-    (root / "notes.txt").write_text("mine")
+    (root / "tunings" / "notes.txt").write_text("mine")
     whole = {entry: sorted(entry.iterdir()) for entry in (root / "triton").iterdir()}
     size = cli("clean", "--json", "--cache-dir", root, "--max-size=1T")["bytes_left"]
     assert (
@@ -156,7 +156,9 @@ def test_clean_removes_whole_entries_and_follows_no_link(cli, root, tmp_path, de
     )
     assert all(sorted(entry.iterdir()) == files for entry, files in whole.items() if entry.exists())
     assert cli("clean", "--json", "--cache-dir", root, "--max-size=0")["bytes_left"] == 0
-    assert (outside / "folder" / "file").read_text() == "precious" and (root / "notes.txt").exists()
+    assert (outside / "folder" / "file").read_text() == "precious" and (
+        root / "tunings" / "notes.txt"
+    ).exists()
     assert run(device).built("stored") == 3
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 from cases import CASES, STATIC, blocks, launch_tuned, ramp, scale
-from support import FLAG, run_case, start_cold
+from support import FLAG, python, run_case, start_cold
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import codecache
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -155,3 +155,16 @@ def test_another_librarys_later_patch_survives_uninstall(device, installed):
         assert len(calls) == 4
     finally:
         owner.call_triton_kernel = stock
+
+
+def test_without_triton_there_is_one_warning_and_a_flag(tmp_path):
+    code = """
+        import sys
+        sys.modules["triton"] = None
+        import torch, inductor_dedup
+        inductor_dedup.install()
+        torch.compile(abs, options={"dedup_user_triton_kernels": True})
+        print(*set(inductor_dedup.report().stages.values()))
+    """
+    done = python(code, folder=tmp_path)
+    assert (done.stdout, done.stderr.count("fell back to stock PyTorch (")) == ("stock\n", 1)

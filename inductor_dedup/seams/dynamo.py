@@ -108,6 +108,8 @@ class _Meta:
 
 def _as_python(grid: Any, tx: Any) -> Callable[[_Meta], Any]:
     """A Python function that equals the function Dynamo is tracing, if that is simple enough."""
+    if not hasattr(grid, "get_code"):
+        raise _NotPlainError
     code, scope = grid.get_code(), grid.get_globals()
     names = _globals_read(code)
     cells = getattr(getattr(grid, "closure", None), "items", ())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import time
 import uuid
@@ -13,6 +14,8 @@ from typing import NamedTuple
 
 from .files import children
 from .tree import Tree
+
+_OUR_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{8}\.json|\.tmp-[0-9a-f]{32}")
 
 
 class Entry(NamedTuple):
@@ -76,7 +79,8 @@ def clean(
     """Remove what is older than ``max_seconds``, then more until ``max_bytes`` are left."""
     with tree.cleaning() as idle:
         # Using a record touches it, and listing must not count; the others tell only by atime.
-        records = [_measure(item, reads_count=False) for item in _at_depth(tree.tunings, 2)]
+        ours = (item for item in _at_depth(tree.tunings, 2) if _OUR_FILE.fullmatch(item.name))
+        records = [_measure(item, reads_count=False) for item in ours]
         items = (*children(tree.triton), *_inductor_items(tree))
         others = [_measure(item, reads_count=True) for item in items]
         left, now = sum(entry.size for entry in (*records, *others)), time.time()
