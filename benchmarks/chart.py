@@ -10,6 +10,7 @@ import matplotlib
 
 matplotlib.use("agg")
 from matplotlib import pyplot
+from summary import STANDARD
 
 MODES = ("stock", "dedup", "floor", "regional", "regional+dedup")
 PHASES = {
@@ -24,7 +25,7 @@ PHASES = {
 
 def draw(results: dict, path: Path) -> None:
     workloads = list(dict.fromkeys(row["workload"] for row in results["rows"]))
-    rows = [row for row in results["rows"] if row["mode"] in MODES]
+    rows = [row for row in results["rows"] if row["mode"] in MODES and row["workload"] in STANDARD]
     rows.sort(key=lambda row: (workloads.index(row["workload"]), MODES.index(row["mode"])))
     places = [i + 0.6 * workloads.index(row["workload"]) for i, row in enumerate(rows)]
     figure, axes = pyplot.subplots(figsize=(8.5, 1.2 + 0.24 * len(rows)), layout="constrained")
