@@ -40,7 +40,10 @@ def _answer_for_cuda() -> None:
     for name, value in answers.items():
         setattr(interface, name.lstrip("_"), staticmethod(returns(value)))
     interface.Worker.get_device_properties = staticmethod(returns(PROPERTIES))
-    find("torch.utils._triton:has_triton").cache_clear()
+    features = find("torch.utils._triton:")
+    features.has_triton.cache_clear()
+    features.has_triton_stable_tma_api = returns(True)
+    features.has_triton_tensor_descriptor_host_tma = returns(True)
     find("torch:_C")._cuda_getCurrentRawStream = returns(0)
     guards = find("torch:_C._dynamo.guards")
     guards._empty_strided_cuda = guards._empty_strided_cpu
