@@ -37,6 +37,7 @@ def _facts(kernels: list[Any], *, authored: bool) -> list[str]:
 def attach(context: Context, patches: Patches) -> None:
     """While the flag is on, put our source and settings into both cache keys."""
     guard = context.guard("keys")
+    _own_source()  # read now, before an upgrade on disk can replace the code that is running
 
     def extra(gm: Any) -> object:
         if not context.enabled():
