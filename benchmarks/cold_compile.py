@@ -39,6 +39,10 @@ class Sample(NamedTuple):
     def folder(self, root: Path) -> Path:
         return root / f"{self.workload}-{self.mode}-{self.round}"
 
+    def cache_owner(self) -> Sample:
+        """The cold sample whose caches this one uses: itself, if it is cold."""
+        return self._replace(mode=MODES[self.mode].caches_from or self.mode)
+
 
 def sample_of(result: dict[str, Any]) -> Sample:
     return Sample(*(result[name] for name in Sample._fields))
@@ -85,7 +89,7 @@ def take(sample: Sample, root: Path, options: argparse.Namespace, after: Future 
     }
     (folder / "request.json").write_text(json.dumps(request))
     # Always at one path, because Triton's cache cannot be moved.
-    cache = sample._replace(mode=mode.caches_from or sample.mode).folder(root) / "cache"
+    cache = sample.cache_owner().folder(root) / "cache"
     if mode.caches_from:
         restore_cache(cache, records_only=mode.records_only)
     environment = {
@@ -177,7 +181,7 @@ def run_all(options: argparse.Namespace, root: Path) -> Iterator[tuple[Sample, F
         pool, futures = ThreadPoolExecutor(jobs), {}
         try:
             for sample in batch:
-                owner = sample._replace(mode=MODES[sample.mode].caches_from or sample.mode)
+                owner = sample.cache_owner()
                 last_user[owner] = pool.submit(take, sample, root, options, last_user.get(owner))
                 futures[last_user[owner]] = sample
             yield from ((futures[future], future) for future in as_completed(futures))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from .reports import BinaryReport, KernelReport, Report
+from .scoping import scoped
 
 if TYPE_CHECKING:
     from .fingerprint import Definition, Source
@@ -67,12 +68,12 @@ class Ledger:
         """Charge the block's time to ``stage``, less that of timed blocks inside it."""
         outer = _nested.get([])
         inner: list[float] = []
-        token, start = _nested.set(inner), time.perf_counter()
+        start = time.perf_counter()
         try:
-            yield
+            with scoped(_nested, inner):
+                yield
         finally:
             outer.append(elapsed := time.perf_counter() - start)
-            _nested.reset(token)
             with self._lock:
                 self._seconds[stage] = self._seconds.get(stage, 0) + elapsed - sum(inner)
 

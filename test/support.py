@@ -56,12 +56,17 @@ def stable(module):
     return re.sub(r"(kernel_idx|constant_args_idx): \d+", r"\1", module)
 
 
+def child_environment(extra):
+    """Variables for a new process that can import this checkout and its tests."""
+    path = os.pathsep.join([str(ROOT), str(ROOT / "test"), os.environ.get("PYTHONPATH", "")])
+    return {**os.environ, "PYTHONPATH": path, **extra}
+
+
 def python(code, *, env=None, folder):
     """Runs `code` from a file in a new process, and returns what it printed."""
     script = Path(folder, "script.py")
     script.write_text(textwrap.dedent(code))
-    path = os.pathsep.join([str(ROOT), str(ROOT / "test"), os.environ.get("PYTHONPATH", "")])
-    environment = {**os.environ, "PYTHONPATH": path, **(env or {})}
+    environment = child_environment(env or {})
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return done

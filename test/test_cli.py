@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT
+from support import child_environment
 from test_store import FIXTURE, record_files, run
 
 import inductor_dedup
@@ -35,9 +35,8 @@ def cli(capsys):
 
 
 def command(*arguments, cwd, **env):
-    path = os.pathsep.join([str(ROOT), str(ROOT / "test"), os.environ.get("PYTHONPATH", "")])
     arguments = [sys.executable, "-m", "inductor_dedup", *map(str, arguments)]
-    env = {**os.environ, "PYTHONPATH": path, **env}
+    env = child_environment(env)
     return subprocess.run(arguments, cwd=cwd, env=env, capture_output=True, text=True)
 
 

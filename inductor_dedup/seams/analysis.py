@@ -13,6 +13,7 @@ import triton
 from triton.runtime.autotuner import Autotuner
 
 from ..fingerprint import Analysis, describe, scalar_class, source_of
+from ..scoping import scoped
 from .declarations import jit_function
 from .patching import Patches, exists, find
 
@@ -69,11 +70,8 @@ class Request:
     def run(self) -> tuple[Any, bool]:
         """Stock's answer, and whether stock failed and assumed that everything is written."""
         seen: list[object] = []
-        token = _warnings.set(seen)
-        try:
+        with scoped(_warnings, seen):
             return self.stock(), bool(seen)
-        finally:
-            _warnings.reset(token)
 
 
 def intercept_analysis(patches: Patches, answer: Callable[[Request], Any]) -> None:

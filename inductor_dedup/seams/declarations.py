@@ -15,6 +15,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from ..fingerprint import Declaration
+from ..scoping import scoped
 from .patching import Guard, Patches
 
 LAUNCH = "torch._higher_order_ops.triton_kernel_wrap:TritonHOPifier.call_triton_kernel"
@@ -54,10 +55,7 @@ def capture(patches: Patches, guard: Guard) -> None:
                     _authored.add(kernel)
                 elif kernel not in _authored and jit_function(kernel) is jit_function(outer):
                     _rebuilt[kernel] = declaration_of(outer)
-        token = _tracing.set(kernel)
-        try:
+        with scoped(_tracing, kernel):
             return original(hopifier, variable, *args, **kwargs)
-        finally:
-            _tracing.reset(token)
 
     patches.wrap(LAUNCH, launch, *LAUNCH_PARAMETERS)

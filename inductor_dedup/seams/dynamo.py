@@ -16,6 +16,7 @@ from typing import Any
 
 import triton
 
+from ..scoping import scoped
 from .declarations import LAUNCH, LAUNCH_PARAMETERS
 from .patching import Guard, Patches, find
 
@@ -129,11 +130,8 @@ def compute_grids(patches: Patches, enabled: Callable[[], bool], guard: Guard) -
     functions: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("functions")
 
     def launch(original: Any, *args: Any, **kwargs: Any) -> Any:
-        token = functions.set([])
-        try:
+        with scoped(functions, []):
             return original(*args, **kwargs)
-        finally:
-            functions.reset(token)
 
     def evaluate(function: Any, meta: dict[str, Any]) -> Any:
         try:

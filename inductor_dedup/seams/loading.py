@@ -6,11 +6,12 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..fingerprint import Binary, Fields, Source, digest
+from ..scoping import scoped
 from . import kernel_text
 from .patching import Patches, find
 
@@ -83,23 +84,14 @@ def path_of(source: str) -> str:
     return str(find("torch._inductor.codecache:get_path")(key, "py")[2])
 
 
-@contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 def emitting(origin: Origin | None) -> contextlib.AbstractContextManager[None]:
     """Marks the emission of a kernel, during which later releases already submit it."""
-    return _setting(_emitting, origin)
+    return scoped(_emitting, origin)
 
 
 def submit(kernel: Kernel) -> Any:
     """Hand ``kernel`` to stock, past every stage."""
-    with _setting(_direct, True):
+    with scoped(_direct, True):
         return find(ASYNC_COMPILE)().triton(kernel.entry, kernel.source)
 
 

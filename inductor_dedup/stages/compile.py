@@ -17,6 +17,7 @@ from typing import Any
 
 from ..fingerprint import Fields
 from ..memo import Memo
+from ..scoping import scoped
 from ..seams import autotuner, pool
 from ..seams.loading import Kernel, Loader, Origin
 from ..seams.patching import Patches
@@ -54,10 +55,8 @@ class Compile:
     def _job(self, kernel: Kernel, config: Fields) -> Future[str | None]:
         """The job that builds a config, submitted now unless it is running or in the cache."""
         assert kernel.origin is not None
-        key, directory = (
-            self._job_key(kernel.origin, config),
-            pool.cache_directory(kernel.origin.device),
-        )
+        key = self._job_key(kernel.origin, config)
+        directory = pool.cache_directory(kernel.origin.device)
         job = self._jobs.get(key)
         folder = job.result() if job is not None and job.done() else None
         if job is None or (folder and not pool.is_cached(directory, folder)):
@@ -102,12 +101,11 @@ class Compile:
                     self._launcher(origin).join()
         if not here:
             return load(kernel)
-        token = _compiling_here.set(kernel)
         try:
-            return load(kernel, in_process=True)
+            with scoped(_compiling_here, kernel):
+                return load(kernel, in_process=True)
         finally:
             origin.started = True
-            _compiling_here.reset(token)
 
     def _compile_here(self, config: Fields, stock: Callable[[], Any]) -> Any:
         kernel = _compiling_here.get()

@@ -11,6 +11,7 @@ from typing import Any
 from ..fingerprint import Fields, Source
 from ..memo import Memo
 from ..reports import BinaryReport
+from ..scoping import scoped
 from ..seams import autotuner, declarations, loading, runtime
 from ..seams.loading import Kernel, Loader
 from ..seams.patching import Patches
@@ -64,11 +65,8 @@ class Observe:
 
     @contextlib.contextmanager
     def _publishing(self) -> Iterator[None]:
-        token = _compiling.set(True)
-        try:
+        with scoped(_compiling, True):
             yield
-        finally:
-            _compiling.reset(token)
         self._publish()
 
     def _publish(self) -> None:

@@ -14,7 +14,7 @@ from ..memo import Memo
 from ..seams import autotuner, config, loading, pool, runtime
 from ..seams.loading import Kernel, Loader
 from ..seams.patching import Patches
-from ..store.records import Record, RecordError, Store, label
+from ..store.records import Record, Store, label
 from ..store.tree import Tree
 from .context import Context
 
@@ -34,10 +34,8 @@ class Tune:
 
     def _store(self) -> Store:
         """Looked up at each use, because hosts move Inductor's cache while running."""
-        return Store(Tree.in_use(self._context.settings.cache_dir), self._skipped)
-
-    def _skipped(self, path: str, error: RecordError) -> None:
-        self._context.faults.skipped_file(path, error)
+        tree = Tree.in_use(self._context.settings.cache_dir)
+        return Store(tree, self._context.faults.skipped_file)
 
     @staticmethod
     def _full_key(key: dict[str, Any] | None) -> dict[str, Any] | None:
