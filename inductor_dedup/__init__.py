@@ -7,11 +7,11 @@ makes torch import it in the middle of torch's own import.
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from .errors import FallbackWarning, MissingRecordError, SettingsError, UnsupportedTorchError
+from .forking import Lock
 from .ledger import Ledger
 from .reports import BinaryReport, KernelReport, Report
 from .settings import Settings
@@ -34,7 +34,7 @@ __all__ = [
     "uninstall",
 ]
 
-_lock = threading.RLock()
+_lock = Lock()
 _ledger = Ledger()
 _installation: Installation | None = None
 
@@ -47,6 +47,7 @@ def install(
     cache_dir: str | os.PathLike[str] | None = None,
     records: str | None = None,
     matching: str | None = None,
+    stall_seconds: float | None = None,
 ) -> None:
     """Hook into ``torch.compile`` for the rest of the process. Safe to call again.
 
@@ -62,6 +63,8 @@ def install(
         records: ``"use"`` (the default) reads and writes the tuning store. ``"refresh"`` tunes
             afresh and writes, ``"skip"`` tunes afresh and does not, and ``"pin"`` never tunes.
         matching: ``"loose"`` also accepts records made with another torch or Triton version.
+        stall_seconds: how long a rank that is building a binary may show no progress before
+            another takes over. The default is 60.
 
     Raises:
         SettingsError: an argument or environment variable has a bad value.
@@ -78,6 +81,7 @@ def install(
             cache_dir=cache_dir,
             records=records,
             matching=matching,
+            stall_seconds=stall_seconds,
         )
         if _installation is None:
             from .installation import Installation

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from .forking import Lock
 from .reports import BinaryReport, KernelReport, Report
 from .scoping import scoped
 
@@ -49,7 +49,7 @@ class Ledger:
     """Events in, ``Report`` out. Thread-safe."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._rows: dict[Source, _Row] = {}
         self._graphs: Counter[str] = Counter()
         self._fallbacks: dict[str, str] = {}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Generic, TypeVar
+
+from .forking import Lock
 
 T = TypeVar("T")
 
@@ -16,7 +17,7 @@ class Memo(Generic[T]):
     def __init__(self, limit: int = 4096) -> None:
         self._limit = limit
         self._entries: OrderedDict[Hashable, T] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def get(self, key: Hashable) -> T | None:
         with self._lock:

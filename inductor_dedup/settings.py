@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -33,6 +35,13 @@ def _one_of(*choices: str) -> Callable[[str, object], str]:
     return parse
 
 
+def _seconds(name: str, value: object) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(str(value))) < math.inf:
+            return seconds
+    raise SettingsError(f"{name} must be a number of seconds, 0 or more; got {value!r}")
+
+
 def _folder(name: str, value: object) -> Path:
     text = os.fspath(value) if isinstance(value, (str, os.PathLike)) else ""
     if not isinstance(text, str) or not text.strip() or "\0" in text:
@@ -60,6 +69,7 @@ _FIELDS: dict[str, tuple[str, Callable[[str, object], Any]]] = {
     "cache_dir": ("INDUCTOR_DEDUP_CACHE_DIR", _folder),
     "records": ("INDUCTOR_DEDUP_RECORDS", _one_of("use", "refresh", "skip", "pin")),
     "matching": ("INDUCTOR_DEDUP_MATCHING", _one_of("strict", "loose")),
+    "stall_seconds": ("INDUCTOR_DEDUP_STALL_SECONDS", _seconds),
     "disable": ("INDUCTOR_DEDUP_DISABLE", _stage_names),
     "strict": ("INDUCTOR_DEDUP_STRICT", _boolean),
 }
@@ -76,6 +86,7 @@ class Settings:
     cache_dir: Path | None = None
     records: str = "use"
     matching: str = "strict"
+    stall_seconds: float = 60.0
 
     def __post_init__(self) -> None:
         if self.records != "use" and (off := self.disable & {"define", "tune"}):

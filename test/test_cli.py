@@ -56,7 +56,7 @@ def made_up(root, *names, winner=None):
         record = dataclasses.replace(
             template, key=key, created=when, winner=winner or template.winner
         )
-        store.save(record)
+        store.offer(record, lambda first: False)
         os.utime(store.path(key, record.versions), (when, when))
     return root
 

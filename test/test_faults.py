@@ -16,7 +16,6 @@ import inductor_dedup
 from inductor_dedup import FallbackWarning, UnsupportedTorchError
 from inductor_dedup.seams import (
     analysis,
-    autotuner,
     cache_keys,
     dynamo,
     kernel_text,
@@ -93,9 +92,9 @@ def broken(*args, **kwargs):
         ("analyse", analysis.Request, "identity"),
         ("define", sites.Site, "tuned_for"),
         ("define", kernel_text, "check"),
-        ("define", autotuner, "BestConfig"),
+        ("define", kernel_text, "with_tuning"),
         ("tune", runtime, "gpu_runtime"),
-        ("store", records.Store, "save"),
+        ("store", records.Store, "offer"),
         ("compile", pool, "usable"),
         ("grids", dynamo, "_as_python"),
         ("keys", cache_keys, "kernels_inside_ops"),

@@ -204,13 +204,14 @@ def test_a_bad_record_is_skipped_with_one_warning(damage, record, device):
 
 
 def test_a_full_disk_costs_only_the_caching(root, device, monkeypatch):
-    def replace(source, target, stock=os.replace):
-        if "tunings" in str(target):
-            raise OSError(errno.ENOSPC, "No space left on device")
-        stock(source, target)
+    def write(path, content, stock=Path.write_bytes):
+        if "tunings" not in str(path):
+            return stock(path, content)
+        stock(path, content[:10])
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     inductor_dedup.install(strict=False)
-    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(Path, "write_bytes", write)
     with pytest.warns(FallbackWarning, match="No space left"):
         assert tuned_and_winner(run(device)) == (3, 32)
     assert [path for path in (root / "tunings").rglob("*") if path.is_file()] == []

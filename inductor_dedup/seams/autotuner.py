@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 from ..fingerprint import Fields
 from . import kernel_text
-from .loading import path_of
+from .loading import Kernel, path_of
 from .patching import Guard, Patches, find
 
 _MODULE = "torch._inductor.runtime.triton_heuristics"
@@ -32,19 +33,35 @@ def _is_users(autotuner: Any) -> bool:
 class BestConfig:
     """Inductor's ``.best_config`` record for one text. With it, only the winner is compiled."""
 
-    def __init__(self, source: str, configs: list[dict[str, Any]]) -> None:
+    def __init__(self, kernel: Kernel) -> None:
+        self.winner: Fields | None = None
+        self._cache = None
+        try:
+            configs = [ast.literal_eval(text) for text in kernel.configs.values()]
+        except ValueError:  # such a value does not fit in Inductor's JSON either
+            return
         self._configs = find(f"{_MODULE}:unique_configs")(
             [find(f"{_MODULE}:config_from_dict")(config) for config in configs]
         )
         meta = find("torch._inductor.codegen.triton:TritonKernel.inductor_meta_common")()
         look_up = find(f"{_MODULE}:check_autotune_cache")
-        left, self._cache, _ = look_up(self._configs, path_of(source), meta)
-        self.winner = _identity(left[0]) if len(left) == 1 else None
+        left, self._cache, _ = look_up(self._configs, path_of(kernel.source), meta)
+        if len(left) == 1:
+            self.winner = _identity(left[0])
 
     def write(self, winner: Fields) -> None:
         """Record ``winner`` as stock would after tuning, so that it also enters cache bundles."""
         if self._cache is not None and winner != self.winner:
             self._cache.save(next(c for c in self._configs if _identity(c) == winner), 0)
+            self.winner = winner
+
+
+def best_config(kernel: Kernel) -> BestConfig:
+    """Inductor's record for a kernel that has a choice of configs. It is read once."""
+    if kernel.best_config is None:
+        kernel.best_config = BestConfig(kernel)
+    record: BestConfig = kernel.best_config
+    return record
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,10 @@ class Tuning:
     @property
     def key(self) -> dict[str, Any] | None:
         return kernel_text.tuning_of(self.autotuner.inductor_meta)
+
+    @property
+    def remote(self) -> bool:
+        return kernel_text.tunes_remotely(self.autotuner.inductor_meta)
 
     @property
     def configs(self) -> list[Fields]:
@@ -88,12 +109,36 @@ def intercept_tuning(patches: Patches, tune: Callable[[Tuning], dict[Any, float]
     patches.wrap(f"{_AUTOTUNER}.benchmark_all_configs", benchmark, "self")
 
 
-def intercept_compile(patches: Patches, build: Callable[[Fields, Callable[[], Any]], Any]) -> None:
-    """Have ``build(config, stock)`` compile each user kernel's config in this process."""
+@dataclass(eq=False)
+class Build:
+    """One config of a user kernel, at the point where stock compiles it in this process."""
+
+    autotuner: Any
+    cfg: Any
+    compile: Callable[[Any], Any]  # stock's, for any of the kernel's configs
+
+    @property
+    def config(self) -> Fields:
+        return _identity(self.cfg)
+
+    def stock(self) -> Any:
+        return self.compile(self.cfg)
+
+    def later(self) -> list[Build]:
+        """The configs that stock compiles after this one."""
+        configs = self.autotuner.configs or []
+        done = next((i for i, cfg in enumerate(configs, 1) if cfg is self.cfg), len(configs))
+        return [Build(self.autotuner, cfg, self.compile) for cfg in configs[done:]]
+
+
+def intercept_compile(patches: Patches, build: Callable[[Build], Any]) -> None:
+    """Have ``build`` compile each user kernel's config in this process."""
 
     def precompile(original: Any, autotuner: Any, cfg: Any, *more: Any, **named: Any) -> Any:
-        stock = functools.partial(original, autotuner, cfg, *more, **named)
-        return build(_identity(cfg), stock) if _is_users(autotuner) else stock()
+        def stock(cfg: Any) -> Any:
+            return original(autotuner, cfg, *more, **named)
+
+        return build(Build(autotuner, cfg, stock)) if _is_users(autotuner) else stock(cfg)
 
     find(f"{_MODULE}:config_to_dict")
     patches.wrap(f"{_AUTOTUNER}._precompile_config", precompile, "self", "cfg")

@@ -16,6 +16,7 @@ from ..errors import UnsupportedTorchError
 from ..fingerprint import Fields
 
 _TUNING = "dedup_tuning"  # the entry of inductor_meta that holds the tuning key
+_REMOTE, _WAS_REMOTE = "autotune_remote_cache", "dedup_remote"
 _TUNING_ENTRY = re.compile(rf"'{_TUNING}': '([\w=-]+)'")
 _CONFIGS = re.compile(r"^(@triton_heuristics\.user_autotune\(\n +configs=)(.*),$", re.MULTILINE)
 _META_END = re.compile(r"^( +inductor_meta=\{.*)\},$", re.MULTILINE)
@@ -66,7 +67,15 @@ def tuning_of(origin: str | Mapping[str, Any]) -> dict[str, Any] | None:
 
 def without_best_config(source: str) -> str:
     """``source`` with Inductor's own records of a winner out of reach."""
-    return _with_meta(source, autotune_local_cache=False, autotune_remote_cache=False)
+    hidden = {"autotune_local_cache": False, _REMOTE: False}
+    return _with_meta(source, **hidden, **{_WAS_REMOTE: tunes_remotely(source)})
+
+
+def tunes_remotely(origin: str | Mapping[str, Any]) -> bool:
+    """Whether a kernel was defined under ``autotune_remote_cache``, by its source or its meta."""
+    if isinstance(origin, str):
+        return f"'{_REMOTE}': True" in origin
+    return bool(origin.get(_REMOTE) or origin.get(_WAS_REMOTE))
 
 
 def config_fields(config: Mapping[str, Any]) -> Fields:

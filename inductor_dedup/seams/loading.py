@@ -28,7 +28,6 @@ class Origin:
     binary: Binary  # with no config yet
     device: int | None
     signature: dict[str, str]  # Triton's type for each argument
-    best_config: Any  # Inductor's record of this text's winner; None without a choice of configs
     siblings: list[Kernel] = field(repr=False)  # all the kernels of its module, itself included
     load_late: bool = False  # a stage has plans for it, so stock must not start on it early
     started: bool = False
@@ -44,6 +43,7 @@ class Kernel:
     wanted: list[Fields]
     tuning: dict[str, Any] | None
     origin: Origin | None = None  # None if its graph came from a cache
+    best_config: Any = None  # Inductor's record of this text's winner, once it has been read
 
     @classmethod
     def parse(cls, entry: str, source: str) -> Kernel | None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,11 +21,14 @@ _MODULE = "torch._inductor.async_compile"
 _PATHS = "torch._inductor.runtime.runtime_utils"
 
 
+def binaries_are_cached() -> bool:
+    """Whether a binary that another process builds saves building it here."""
+    return not (triton.knobs.runtime.interpret or triton.knobs.compilation.always_compile)
+
+
 def usable() -> bool:
-    """Whether a binary that a worker builds saves building it again."""
-    if triton.knobs.runtime.interpret or triton.knobs.compilation.always_compile:
-        return False
-    return bool(find(f"{_MODULE}:get_compile_threads")() > 1)
+    """Whether there are workers, and it pays to give them jobs."""
+    return binaries_are_cached() and find(f"{_MODULE}:get_compile_threads")() > 1
 
 
 def ready() -> bool:
@@ -88,34 +91,39 @@ def build_launcher(signature: dict[str, str]) -> threading.Thread:
 
 def cache_directory(device: int | None) -> str:
     """Triton's cache directory as it is now: hosts change it while running."""
-    return str(find(f"{_PATHS}:triton_cache_dir")(device or 0))
+    if device is None:  # under compile_on_one_rank, a graph runs on the current device
+        device = triton.runtime.driver.active.get_current_device()
+    return str(find(f"{_PATHS}:triton_cache_dir")(device))
 
 
-def folder_of(compiled: Any) -> str:
-    """The name of the folder in Triton's cache that holds one config's compile result."""
-    return str(find(f"{_PATHS}:triton_hash_to_path_key")(compiled.kernel.hash))
+def entry_of(compiled: Any, directory: str) -> Path:
+    """The folder that holds one config's compile result, in Triton's cache at ``directory``."""
+    return Path(directory, find(f"{_PATHS}:triton_hash_to_path_key")(compiled.kernel.hash))
 
 
-def is_cached(directory: str, folder: str) -> bool:
-    return os.path.isdir(os.path.join(directory, folder))
-
-
-def build(kernel: loading.Kernel, *, keep: bool) -> Future[str | None]:
+def build(
+    kernel: loading.Kernel, then: Callable[[Path | None], None], *, keep: bool
+) -> Future[Path | None]:
     """Have a worker build a one-config kernel. The result is its folder, or None if it failed.
 
-    With ``keep``, loading the same text later picks up the worker's kernel object.
+    ``then`` hears of the result first. With ``keep``, loading the same text later picks up the
+    worker's kernel object.
     """
+    directory = cache_directory(kernel.origin.device if kernel.origin else None)
     task = loading.submit(kernel).future
     if not keep:
         find(f"{_MODULE}:CompiledTritonKernels").remove_future(kernel.source)
-    outcome: Future[str | None] = Future()
+    outcome: Future[Path | None] = Future()
 
     def finished(task: Future[Any]) -> None:
         try:
-            folder = folder_of(task.result()[0].compile_results[0])
+            entry = entry_of(task.result()[0].compile_results[0], directory)
         except BaseException:  # loading the whole kernel drops the config or shows the error
-            folder = None
-        outcome.set_result(folder)
+            entry = None
+        try:
+            then(entry)
+        finally:
+            outcome.set_result(entry)
 
     task.add_done_callback(finished)
     return outcome

@@ -1,9 +1,10 @@
-"""The software under a kernel, the start and end of a compile, and torch's structured log."""
+"""The software and the job around a kernel, the span of a compile, and torch's structured log."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -28,6 +29,13 @@ def gpu_runtime() -> str:
     except OSError:
         return f"hip {torch.version.hip}" if torch.version.hip else "no CUDA driver"
     return f"cuda {level.value // 1000}.{level.value % 1000 // 10}"
+
+
+def is_rank() -> bool:
+    """Whether this process is one of several in a distributed job."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return True
+    return os.environ.get("WORLD_SIZE", "1").strip() not in ("", "1")
 
 
 def around_compiles(patches: Patches, context: Callable[[], AbstractContextManager[Any]]) -> None:

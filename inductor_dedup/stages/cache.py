@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
 import os
 import tempfile
+from collections.abc import Iterator
 
 from ..seams import runtime
 from ..seams.patching import Patches
@@ -41,4 +44,22 @@ def attach(context: Context, patches: Patches) -> None:
     ):
         patches.on_undo(functools.partial(_restore, name, str(path), os.environ.get(name)))
         os.environ[name] = str(path)
-    runtime.around_compiles(patches, tree.compiling)
+
+    def mend() -> None:
+        # Deleted while in use, it fills again without its marker, and the next run would refuse it.
+        with contextlib.suppress(OSError):
+            if tree.root.is_dir():
+                tree.mend()
+
+    @contextlib.contextmanager
+    def compiling() -> Iterator[None]:
+        try:
+            with tree.compiling():
+                yield
+        finally:
+            mend()
+
+    runtime.around_compiles(patches, compiling)
+    atexit.register(mend)
+    patches.on_undo(lambda: atexit.unregister(mend))
+    patches.on_undo(mend)

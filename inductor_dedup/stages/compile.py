@@ -2,30 +2,50 @@
 
 The jobs only fill Triton's disk cache. Stock then loads the whole kernel as it always does and
 finds its binaries there, so dropped configs, errors and cache bundles are all stock's own.
+A process builds a binary only in its turn, so that others who share the cache need not.
 """
 
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import contextvars
 import dataclasses
 import os
+import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
+from pathlib import Path
 from threading import Thread
 from typing import Any
 
-from ..fingerprint import Fields
+from ..fingerprint import Binary, Fields, digest
 from ..memo import Memo
 from ..scoping import scoped
-from ..seams import autotuner, pool
+from ..seams import autotuner, pool, runtime
+from ..seams.config import cache_scope
 from ..seams.loading import Kernel, Loader, Origin
 from ..seams.patching import Patches
+from ..store.builds import Turn, take_turn
+from ..store.claims import POLL_SECONDS
+from ..store.tree import Tree
 from .context import Context
+
+Job = Future[Path | None]
+"""Gives a binary's folder in Triton's cache, or None if it could not be built."""
 
 _compiling_here: contextvars.ContextVar[Kernel | None] = contextvars.ContextVar(
     "here", default=None
 )
+
+
+def _binary(origin: Origin, config: Fields) -> Binary:
+    return dataclasses.replace(origin.binary, config=config)
+
+
+def _job_key(origin: Origin, config: Fields) -> Hashable:
+    # After a fork, the parent's unfinished jobs never finish.
+    return os.getpid(), pool.cache_directory(origin.device), _binary(origin, config)
 
 
 class Compile:
@@ -33,7 +53,7 @@ class Compile:
 
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context, self._guard = context, context.guard("compile")
-        self._jobs: Memo[Future[str | None]] = context.memo()
+        self._jobs: Memo[Job] = context.memo()
         self._launchers: Memo[Thread] = context.memo()
         pool.hash_as_workers_do(patches, context.enabled)
         pool.on_traced_launch(patches, self._start_pool)
@@ -46,23 +66,48 @@ class Compile:
             if self._context.enabled() and pool.usable():
                 pool.start()
 
-    @staticmethod
-    def _job_key(origin: Origin, config: Fields) -> Hashable:
-        binary = dataclasses.replace(origin.binary, config=config)
-        # After a fork, the parent's unfinished jobs never finish.
-        return os.getpid(), pool.cache_directory(origin.device), binary
+    def _turn(self, origin: Origin, config: Fields) -> Turn | None:
+        """None while another process is building this binary."""
+        with self._context.guard("store")():
+            if pool.binaries_are_cached() and cache_scope() is not None:
+                settings = self._context.settings
+                return take_turn(
+                    Tree.in_use(settings.cache_dir),
+                    digest((digest(_binary(origin, config)), runtime.versions()))[:32],
+                    settings.stall_seconds,
+                    Path(pool.cache_directory(origin.device)) if runtime.is_rank() else None,
+                )
+        return Turn()
 
-    def _job(self, kernel: Kernel, config: Fields) -> Future[str | None]:
-        """The job that builds a config, submitted now unless it is running or in the cache."""
+    def _job(self, kernel: Kernel, config: Fields) -> Job | None:
+        """The job that builds a config, submitted now unless it is running or in the cache.
+
+        There is none yet if another process is building it.
+        """
         assert kernel.origin is not None
-        key = self._job_key(kernel.origin, config)
-        directory = pool.cache_directory(kernel.origin.device)
-        job = self._jobs.get(key)
-        folder = job.result() if job is not None and job.done() else None
-        if job is None or (folder and not pool.is_cached(directory, folder)):
-            job = pool.build(kernel.only(config), keep=len(kernel.wanted) == 1)
-            self._jobs.put(key, job)
+        job = self._jobs.get(key := _job_key(kernel.origin, config))
+        entry = job.result() if job is not None and job.done() else None
+        if job is not None and (entry is None or entry.is_dir()):
+            return job
+        if (turn := self._turn(kernel.origin, config)) is None:
+            return None
+        try:
+            job = pool.build(kernel.only(config), turn.end, keep=len(kernel.wanted) == 1)
+        except BaseException:
+            turn.end(None)
+            raise
+        self._jobs.put(key, job)
         return job
+
+    def _finish(self, kernel: Kernel, configs: list[Fields]) -> None:
+        """Start on the kernel's whole module, and wait until these configs are in the cache."""
+        assert kernel.origin is not None
+        jobs = {config: self._job(kernel, config) for config in configs}
+        self._start_module(kernel.origin)
+        while None in jobs.values():
+            time.sleep(POLL_SECONDS)
+            jobs = {config: job or self._job(kernel, config) for config, job in jobs.items()}
+        concurrent.futures.wait(filter(None, jobs.values()))
 
     def _launcher(self, origin: Origin) -> Thread:
         """The thread that builds the launcher for a kernel's signature."""
@@ -91,14 +136,11 @@ class Compile:
         if origin is None:  # a cached graph brings its binaries along
             return load(kernel)
         with self._guard():
-            if pool.usable():
-                here = not pool.ready()
-                if not here:
-                    origin.started = True
-                    jobs = [self._job(kernel, config) for config in kernel.wanted]
-                    self._start_module(origin)
-                    concurrent.futures.wait(jobs)
-                    self._launcher(origin).join()
+            here = pool.binaries_are_cached() and not (pool.usable() and pool.ready())
+            if pool.usable() and not here:
+                origin.started = True
+                self._finish(kernel, kernel.wanted)
+                self._launcher(origin).join()
         if not here:
             return load(kernel)
         try:
@@ -107,18 +149,41 @@ class Compile:
         finally:
             origin.started = True
 
-    def _compile_here(self, config: Fields, stock: Callable[[], Any]) -> Any:
-        kernel = _compiling_here.get()
-        if kernel is None or kernel.origin is None:
-            return stock()
-        config = config if config in kernel.configs else ()  # it has none, and gets a default
+    def _compile_here(self, build: autotuner.Build) -> Any:
+        kernel, turn = _compiling_here.get(), None
+        if kernel is None or (origin := kernel.origin) is None:
+            return build.stock()
+        config = build.config if build.config in kernel.configs else ()  # else it has a default
         with self._guard():
-            if len(kernel.wanted) > 1 and config and pool.ready():
-                self._start_module(kernel.origin)
-                self._job(kernel, config).result()
-        compiled = stock()
-        with self._guard():
-            done: Future[str | None] = Future()
-            done.set_result(pool.folder_of(compiled))
-            self._jobs.put(self._job_key(kernel.origin, config), done)
+            if len(kernel.wanted) > 1 and config and pool.usable() and pool.ready():
+                self._finish(kernel, [config])
+            else:
+                turn = self._await_turn(origin, config, build.later())
+        return self._build(origin, config, build.stock, turn or Turn())
+
+    def _await_turn(self, origin: Origin, config: Fields, later: list[autotuner.Build]) -> Turn:
+        """While another process builds ``config``, build those that come after it."""
+        while (turn := self._turn(origin, config)) is None:
+            for build in later:
+                if other := self._turn(origin, build.config):
+                    later.remove(build)
+                    with contextlib.suppress(Exception):  # stock meets it again, in its order
+                        self._build(origin, build.config, build.stock, other)
+                    break
+            else:
+                time.sleep(POLL_SECONDS)
+        return turn
+
+    def _build(self, origin: Origin, config: Fields, stock: Callable[[], Any], turn: Turn) -> Any:
+        entry = None
+        try:
+            compiled = stock()
+            with self._guard():
+                done: Job = Future()
+                done.set_result(
+                    entry := pool.entry_of(compiled, pool.cache_directory(origin.device))
+                )
+                self._jobs.put(_job_key(origin, config), done)
+        finally:
+            turn.end(entry)
         return compiled

@@ -111,16 +111,13 @@ class Define:
         entry, source = draft.entry_and_source()
         kernel = Kernel.parse(entry, source)
         assert kernel is not None
-        record = (
-            autotuner.BestConfig(source, site.config_dicts) if len(kernel.configs) > 1 else None
-        )
-        if record and record.winner in kernel.configs:
-            kernel.wanted = [record.winner]
+        if len(kernel.configs) > 1:
+            winner = autotuner.best_config(kernel).winner
+            kernel.wanted = [winner] if winner in kernel.configs else kernel.wanted
         kernel.origin = Origin(
             binary=Binary(site.source, entry, definition.signature, (), definition.options, device),
             device=draft.triton_meta["device"].index,
             signature=draft.triton_meta["signature"],
-            best_config=record,
             siblings=request.module.kernels,
         )
         kernel.origin.siblings.append(kernel)

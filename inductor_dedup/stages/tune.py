@@ -1,8 +1,7 @@
-"""Tune once: kernels with one tuning key use one winner, in any graph and in any later run."""
+"""Tune once: kernels with one tuning key use one winner, in any graph, rank and later run."""
 
 from __future__ import annotations
 
-import json
 import logging
 import math
 import time
@@ -10,13 +9,12 @@ from typing import Any
 
 from ..errors import MissingRecordError
 from ..fingerprint import Fields
-from ..memo import Memo
-from ..seams import autotuner, config, loading, pool, runtime
+from ..seams import autotuner, config, kernel_text, loading, pool, runtime
 from ..seams.loading import Kernel, Loader
 from ..seams.patching import Patches
-from ..store.records import Record, Store, label
-from ..store.tree import Tree
+from ..store.records import Record, label
 from .context import Context
+from .winners import Winners, full_key
 
 log = logging.getLogger(__name__)
 
@@ -27,36 +25,24 @@ class Tune:
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context, self._guard = context, context.guard("tune")
         self._mode = context.settings.records
-        self._winners: Memo[Fields] = context.memo()
+        self._winners = Winners(context)
         autotuner.intercept_tuning(patches, self._tune)
         context.on_defined.append(self._defined)
         context.around_load.append(self._load)
 
-    def _store(self) -> Store:
-        """Looked up at each use, because hosts move Inductor's cache while running."""
-        tree = Tree.in_use(self._context.settings.cache_dir)
-        return Store(tree, self._context.faults.skipped_file)
-
-    @staticmethod
-    def _full_key(key: dict[str, Any] | None) -> dict[str, Any] | None:
-        """The key in a kernel's text, with what is known only where it runs."""
-        tag = config.cache_scope()
-        if key is None or tag is None:
+    def _known_winner(self, kernel: Kernel) -> Fields | None:
+        if (key := full_key(kernel.tuning)) is None:
             return None
-        return {**key, "runtime": runtime.gpu_runtime(), "tag": tag}
-
-    def _recall(self, key: dict[str, Any] | None, among: list[Fields]) -> Fields | None:
-        if (key := self._full_key(key)) is None:
+        among, remote = list(kernel.configs), kernel_text.tunes_remotely(kernel.source)
+        if (winner := self._winners.recall(key, among, remote=remote)) or self._mode != "use":
+            return winner
+        if (winner := autotuner.best_config(kernel).winner) not in among:
             return None
-        winner = self._winners.get(json.dumps(key))
-        if winner is None and self._mode in ("use", "pin"):
-            loose = self._context.settings.matching == "loose"
-            winner = self._store().winner(key, runtime.versions(), among, loose=loose)
-        return winner if winner in among else None
-
-    def _remember(self, key: dict[str, Any] | None, winner: Fields) -> None:
-        if (key := self._full_key(key)) and self._winners.get(json.dumps(key)) is None:
-            self._winners.put(json.dumps(key), winner)
+        # Inductor has a winner on record, though we have none. It is for this device alone.
+        if not runtime.is_rank():
+            return self._winners.remember(key, winner)
+        untimed = Record(key, runtime.versions(), winner, {}, {}, "", time.time())
+        return self._winners.offer(untimed, among, remote=remote)
 
     def _defined(self, kernel: Kernel) -> None:
         """Tell the compile stage which configs will be needed."""
@@ -64,19 +50,17 @@ class Tune:
             return
         with self._guard():
             kernel.origin.load_late = True
-            if winner := self._recall(kernel.tuning, list(kernel.configs)):
+            if winner := self._known_winner(kernel):
                 kernel.wanted = [winner]
             elif self._mode != "use":
                 kernel.wanted = [] if self._mode == "pin" else list(kernel.configs)
-            elif len(kernel.wanted) == 1:  # Inductor has a winner on record, though we have none
-                self._remember(kernel.tuning, kernel.wanted[0])
 
     def _load(self, kernel: Kernel, load: Loader) -> Any:
         if len(kernel.configs) < 2:
             return load(kernel)
         winner = None
         with self._guard():
-            winner = self._recall(kernel.tuning, list(kernel.configs))
+            winner = self._known_winner(kernel)
         if winner is None and self._mode == "pin":
             raise MissingRecordError(self._why_missing(kernel))
         if winner is None:
@@ -90,8 +74,8 @@ class Tune:
                 log.debug("the known winner of %s does not fit here", kernel.entry, exc_info=True)
                 return load(kernel.untuned())
         with self._context.guard("store")():
-            if kernel.origin and self._mode != "skip":  # for artifacts that are loaded without us
-                kernel.origin.best_config.write(winner)
+            if self._mode != "skip":  # for artifacts that are loaded without us
+                autotuner.best_config(kernel).write(winner)
         return loaded
 
     def _surely_fits(self, kernel: Kernel) -> bool:
@@ -106,7 +90,7 @@ class Tune:
             why = "force_disable_caches is set"
         else:
             why = (
-                f"{self._store().tree.tunings} has no record for {kernel.tuning['problem']}; "
+                f"{self._winners.store.tree.tunings} has no record for {kernel.tuning['problem']}; "
                 "run once with records='use' to make it"
             )
         return f"records='pin' cannot pin {kernel.entry}, because {why}"
@@ -114,38 +98,29 @@ class Tune:
     def _tune(self, tuning: autotuner.Tuning) -> dict[Any, float]:
         key = None
         with self._guard():
-            key = tuning.key
-            if winner := self._recall(key, tuning.configs):
+            key, remote = full_key(tuning.key), tuning.remote
+            if key and (winner := self._winners.recall(key, tuning.configs, remote=remote)):
                 return tuning.skip(winner)
         if key is None:
             return tuning.benchmark()
         timings = tuning.benchmark_without_modes()
         with self._guard():
-            winner = autotuner.config_of(min(timings, key=timings.__getitem__))
-            self._remember(key, winner)
-            self._save(key, winner, timings, tuning)
+            ran = {autotuner.config_of(each): each for each, ms in timings.items() if ms < math.inf}
+            record = _record(key, timings, tuning)
+            winner = self._winners.offer(record, list(ran), remote=tuning.remote)
+            if winner != record.winner:  # another process was first
+                return {ran[winner]: timings[ran[winner]]}
         return timings
 
-    def _save(
-        self,
-        key: dict[str, Any],
-        winner: Fields,
-        timings: dict[Any, float],
-        tuning: autotuner.Tuning,
-    ) -> None:
-        if (full_key := self._full_key(key)) is None or self._mode == "skip":
-            return
-        labels = {launcher: label(autotuner.config_of(launcher)) for launcher in timings}
-        record = Record(
-            key=full_key,
-            versions=runtime.versions(),
-            winner=winner,
-            times_ms={
-                labels[each]: ms if math.isfinite(ms) else None for each, ms in timings.items()
-            },
-            binaries={labels[each]: str(each.cache_hash) for each in timings},
-            triton_cache=pool.cache_directory(tuning.autotuner.device_props.index),
-            created=time.time(),
-        )
-        with self._context.guard("store")():
-            self._store().save(record)
+
+def _record(key: dict[str, Any], timings: dict[Any, float], tuning: autotuner.Tuning) -> Record:
+    labels = {launcher: label(autotuner.config_of(launcher)) for launcher in timings}
+    return Record(
+        key=key,
+        versions=runtime.versions(),
+        winner=autotuner.config_of(min(timings, key=timings.__getitem__)),
+        times_ms={labels[each]: ms if math.isfinite(ms) else None for each, ms in timings.items()},
+        binaries={labels[each]: str(each.cache_hash) for each in timings},
+        triton_cache=pool.cache_directory(tuning.autotuner.device_props.index),
+        created=time.time(),
+    )

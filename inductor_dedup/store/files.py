@@ -5,19 +5,36 @@ from __future__ import annotations
 import contextlib
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Replace the file at ``path`` in one step, or leave it as it was."""
+@contextlib.contextmanager
+def _beside(path: Path, content: str | bytes) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".tmp-{uuid.uuid4().hex}")
     try:
-        temporary.write_text(text, encoding="utf-8")
-        os.replace(temporary, path)
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+        yield temporary
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace the file at ``path`` in one step, or leave it as it was."""
+    with _beside(path, content) as temporary:
+        os.replace(temporary, path)
+
+
+def create_atomically(path: Path, content: str) -> bool:
+    """Make a new file in one step. False if there is one, or the file system has no hard links."""
+    with _beside(path, content) as temporary:
+        try:
+            os.link(temporary, path)
+        except OSError:
+            return False
+    return True
 
 
 def children(folder: str | Path) -> list[os.DirEntry[str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import hashlib
 import json
 import math
@@ -13,11 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .files import children, touch, write_atomically
+from .claims import wait_for_claim
+from .files import children, create_atomically, touch, write_atomically
 from .tree import Tree
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
+_WRITE_SECONDS = 2  # a process that takes longer to replace a record has stalled
 _SHAPE = {"key": dict, "versions": dict, "winner": dict, "times_ms": dict, "binaries": dict}
 
 Config = tuple[tuple[str, str], ...]
@@ -39,6 +42,11 @@ def label(config: Config) -> str:
 
 def _hash(data: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+
+
+def name_of(key: dict[str, Any], versions: dict[str, Any]) -> str:
+    """The key's hash, then the versions', so that loose matching needs no index."""
+    return f"{_hash(key)[:32]}-{_hash(versions)[:8]}"
 
 
 def _plain(text: str) -> Any:
@@ -72,8 +80,8 @@ class Record:
         return {"format": FORMAT_VERSION, **vars(self), "winner": winner}
 
 
-def _parse(content: bytes) -> Record:
-    data = json.loads(content)  # it detects a byte-order mark, and UTF-16
+def from_dict(data: Any) -> Record:
+    """The record that parsed JSON stands for. Raises ``RecordError`` if it is none."""
     if type(data) is not dict or type(data.get("format")) is not int or data["format"] < 1:
         raise RecordError("it has no format version")
     if data["format"] > FORMAT_VERSION:
@@ -111,7 +119,7 @@ def read(path: str | Path) -> Record | None:
                 raise RecordError("it is not a file")
             if status.st_size > MAX_BYTES:
                 raise RecordError(f"it is larger than {MAX_BYTES} bytes")
-            return _parse(file.read(status.st_size))
+            return from_dict(json.loads(file.read(status.st_size)))  # with any BOM, or as UTF-16
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:
@@ -125,9 +133,8 @@ class Store:
         self.tree, self._skipped = tree, skipped
 
     def path(self, key: dict[str, Any], versions: dict[str, Any]) -> Path:
-        """The name is the key's hash, then the versions', so that loose matching needs no index."""
-        name = _hash(key)[:32]
-        return self.tree.tunings / name[:2] / f"{name}-{_hash(versions)[:8]}.json"
+        name = name_of(key, versions)
+        return self.tree.tunings / name[:2] / f"{name}.json"
 
     def _usable(self, paths: Iterable[str]) -> Iterator[tuple[str, Record]]:
         for path in paths:
@@ -166,15 +173,26 @@ class Store:
                 return record.winner
         return None
 
-    def save(self, record: Record) -> None:
-        """Write ``record``, unless a later release has written its file."""
+    def offer(self, record: Record, stands: Callable[[Record], bool]) -> Record:
+        """Write ``record``, unless one that ``stands`` came first. Returns the one to follow.
+
+        A damaged record is replaced, and a later release's is left alone.
+        """
         path = self.path(record.key, record.versions)
-        try:
-            read(path)
-        except NewerRecordError as error:
-            self._skipped(str(path), error)
-            return
-        except RecordError:
-            pass  # a damaged one is replaced
-        self.tree.create()
-        write_atomically(path, json.dumps(record.to_dict(), indent=1) + "\n")
+        text = json.dumps(record.to_dict(), indent=1) + "\n"
+        self.tree.mend()
+        if create_atomically(path, text):
+            return record
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # a file system without locks
+                stack.enter_context(wait_for_claim(self.tree.builds, path.stem, _WRITE_SECONDS))
+            try:
+                if (first := read(path)) and first.key == record.key and stands(first):
+                    return first
+            except NewerRecordError as error:
+                self._skipped(str(path), error)
+                return record
+            except RecordError:
+                pass
+            write_atomically(path, text)
+        return record

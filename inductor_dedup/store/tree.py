@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import SettingsError
-from .files import children, write_atomically
+from . import triton_cache
+from .files import write_atomically
 
 MARKER = "inductor-dedup.json"
 FORMAT_VERSION = 1
@@ -57,6 +58,11 @@ class Tree:
         return self.root / "triton"
 
     @property
+    def builds(self) -> Path:
+        """Where processes take turns at a binary or a record. Nothing in it needs to be kept."""
+        return self.root / ".builds"
+
+    @property
     def is_ours(self) -> bool:
         return os.path.isfile(self.root / MARKER)
 
@@ -72,6 +78,11 @@ class Tree:
             )
         self._mark()
 
+    def mend(self) -> None:
+        """Mark a tree that is in use, which may have been deleted and partly filled again."""
+        if not self.is_ours:
+            self._mark()
+
     def _mark(self) -> None:
         marker = {"format": FORMAT_VERSION, "path": str(self.root)}
         write_atomically(self.root / MARKER, json.dumps(marker) + "\n")
@@ -81,10 +92,7 @@ class Tree:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             if json.loads((self.root / MARKER).read_bytes())["path"] == str(self.root):
                 return
-        for entry in children(self.triton):
-            for group in children(entry.path):
-                if group.name.startswith("__grp__"):
-                    _repoint(Path(group.path))
+        triton_cache.repoint(self.triton)
         self._mark()
 
     @contextlib.contextmanager
@@ -109,15 +117,3 @@ class Tree:
             except OSError:
                 locked = False
             yield locked
-
-
-def _repoint(group: Path) -> None:
-    try:
-        data = json.loads(group.read_bytes())
-        paths = {
-            name: str(group.with_name(Path(old).name)) for name, old in data["child_paths"].items()
-        }
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        group.unlink(missing_ok=True)  # Triton then builds the entry again
-    else:
-        write_atomically(group, json.dumps({**data, "child_paths": paths}))

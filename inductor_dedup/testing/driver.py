@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaDriver
@@ -32,6 +33,21 @@ PROPERTIES = types.SimpleNamespace(
 CAPABILITY = (PROPERTIES.major, PROPERTIES.minor)
 
 
+class CurrentDevice:
+    """The stand-in has any number of devices, and one current device for the whole process."""
+
+    index = 0
+
+    @classmethod
+    def get(cls) -> int:
+        return cls.index
+
+    @classmethod
+    def set(cls, device: Any) -> None:
+        index = device if isinstance(device, int) else torch.device(device).index
+        cls.index = cls.index if index is None or index < 0 else index
+
+
 def returns(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
@@ -55,8 +71,8 @@ class _Driver(CudaDriver):  # type: ignore[misc]
             unload_module=returns(None),
         )
         self.launcher_cls = Launcher
-        self.get_current_device = self.get_current_stream = returns(0)
-        self.set_current_device = returns(None)
+        self.get_current_device, self.set_current_device = CurrentDevice.get, CurrentDevice.set
+        self.get_current_stream = returns(0)
         self.get_device_capability = returns(CAPABILITY)
         self.get_current_target = returns(GPUTarget("cuda", 90, PROPERTIES.warp_size))
         self.get_benchmarker = returns(run_once)

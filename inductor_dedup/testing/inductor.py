@@ -1,7 +1,7 @@
 """Makes Inductor generate its CUDA code for graphs of CPU tensors.
 
-Dynamo and AOTAutograd see CPU tensors. Each graph is relabelled ``cuda:0`` just before Inductor
-lowers it, so partitions and wrapper code are real. No CUDA graph is captured.
+Dynamo and AOTAutograd see CPU tensors. Each graph is relabelled with the current CUDA device just
+before Inductor lowers it, so partitions and wrapper code are real. No CUDA graph is captured.
 """
 
 from __future__ import annotations
@@ -15,16 +15,14 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ..seams.patching import Patches, find
-from .driver import CAPABILITY, PROPERTIES, returns, run_once
+from .driver import CAPABILITY, PROPERTIES, CurrentDevice, returns, run_once
 
-_CPU, _CUDA = torch.device("cpu"), torch.device("cuda", 0)
+_CPU = torch.device("cpu")
 
 
 def _answer_for_cuda() -> None:
     interface = find("torch._dynamo.device_interface:CudaInterface")
     answers = {
-        "current_device": 0,
-        "set_device": None,
         "synchronize": None,
         "is_bf16_supported": True,
         "get_device_properties": PROPERTIES,
@@ -39,6 +37,9 @@ def _answer_for_cuda() -> None:
     answers.update(is_available=True, get_raw_stream=0, device_count=1)
     for name, value in answers.items():
         setattr(interface, name.lstrip("_"), staticmethod(returns(value)))
+    for name, action in (("current_device", CurrentDevice.get), ("set_device", CurrentDevice.set)):
+        setattr(torch.cuda, name, action)
+        setattr(interface, name, staticmethod(action))
     interface.Worker.get_device_properties = staticmethod(returns(PROPERTIES))
     features = find("torch.utils._triton:")
     features.has_triton.cache_clear()
@@ -52,19 +53,19 @@ def _answer_for_cuda() -> None:
 @contextlib.contextmanager
 def _relabelled(gm: torch.fx.GraphModule, example_inputs: Any) -> Iterator[None]:
     """The graph's fake tensors are shared with the caller, so they get their device back."""
-    values = list(example_inputs)
+    values, cuda = list(example_inputs), torch.device("cuda", CurrentDevice.get())
     for module in gm.modules():
         if isinstance(module, torch.fx.GraphModule):
             for node in module.graph.nodes:
                 values += tree_leaves([node.meta.get(key) for key in ("val", "eager_input_vals")])
                 node.args, node.kwargs = torch.fx.node.map_aggregate(
                     (node.args, node.kwargs),
-                    lambda arg: _CUDA if isinstance(arg, torch.device) and arg == _CPU else arg,
+                    lambda arg: cuda if isinstance(arg, torch.device) and arg == _CPU else arg,
                 )
             module.recompile()
     fakes = [value for value in values if getattr(value, "fake_device", None) == _CPU]
     for fake in fakes:
-        fake.fake_device = _CUDA
+        fake.fake_device = cuda
     try:
         yield
     finally:

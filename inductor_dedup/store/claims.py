@@ -1,0 +1,89 @@
+"""Lets the processes that share a folder agree on who does a piece of work.
+
+A claim is a locked file, so it ends with its process. Claims only save work: whatever is done
+under one must also be safe when two processes do it at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import itertools
+import os
+import time
+import weakref
+from pathlib import Path
+from typing import BinaryIO
+
+from .. import forking
+from .files import touch
+
+POLL_SECONDS = 0.01
+
+_held: weakref.WeakSet[Claim] = weakref.WeakSet()
+_held_lock = forking.Lock()
+
+
+class Claim:
+    """Held until it is released or garbage-collected. Any thread may release it."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file = path, file
+        touch(path)
+        forking.reset_in_children(self)
+        with _held_lock:
+            _held.add(self)
+
+    def after_fork(self) -> None:
+        self._file.close()  # or the lock would outlive the parent
+        _held.discard(self)
+
+    def release(self) -> None:
+        """Also shows, on this process's other claims, that it is making progress."""
+        with _held_lock:
+            _held.discard(self)
+            others = list(_held)
+        if not self._file.closed:
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+            self._file.close()
+        for other in others:
+            touch(other._path)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+def _open(path: Path) -> BinaryIO:
+    return open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "rb", buffering=0)
+
+
+def try_claim(folder: Path, name: str, stall_seconds: float) -> Claim | None:
+    """The claim on ``name``, or None while its holder has shown progress in ``stall_seconds``.
+
+    Those who give up on a holder all move to the next file, so that one of them takes over.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    for attempt in itertools.count():
+        path = folder / f"{name}.{attempt}.lock"
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(_open(path))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                # The holder's clock may be ahead of ours.
+                if abs(time.time() - os.fstat(file.fileno()).st_mtime) < stall_seconds:
+                    break
+            else:
+                stack.pop_all()
+                return Claim(path, file)
+    return None
+
+
+def wait_for_claim(folder: Path, name: str, stall_seconds: float) -> Claim:
+    while (claim := try_claim(folder, name, stall_seconds)) is None:
+        time.sleep(POLL_SECONDS)
+    return claim

@@ -1,0 +1,46 @@
+"""Tuning records in a remote cache, by which machines share their winners."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from .records import FORMAT_VERSION, Record, RecordError, from_dict, name_of
+
+# Each format has names of its own, so no release meets, or overwrites, a later one's record.
+NAMESPACE = f"inductor-dedup-tunings-{FORMAT_VERSION}"
+
+
+class Cache(Protocol):
+    def get(self, name: str) -> Any: ...
+    def put(self, name: str, value: Any, *, replace: bool) -> None: ...
+
+
+class RemoteStore:
+    """Like the store on disk, but it matches versions strictly and cannot be listed."""
+
+    def __init__(self, cache: Cache, skipped: Callable[[str, RecordError], None]) -> None:
+        self._cache, self._skipped = cache, skipped
+
+    def read(self, key: dict[str, Any], versions: dict[str, Any]) -> Record | None:
+        name = name_of(key, versions)
+        try:
+            if (data := self._cache.get(name)) is None:
+                return None
+            record = from_dict(data)
+            if (record.key, record.versions) != (key, versions):
+                raise RecordError("its key is not the one that its name stands for")
+        except (RecordError, ValueError, RecursionError) as error:
+            self._skipped(f"remote record {name}", RecordError(error))
+            return None
+        return record
+
+    def offer(self, record: Record, stands: Callable[[Record], bool]) -> Record:
+        """Store ``record``, unless one that ``stands`` came first. Returns the one that is kept."""
+        name = name_of(record.key, record.versions)
+        self._cache.put(name, record.to_dict(), replace=False)
+        first = self.read(record.key, record.versions)
+        if first and (first == record or stands(first)):
+            return first
+        self._cache.put(name, record.to_dict(), replace=True)
+        return record
