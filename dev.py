@@ -2,6 +2,7 @@
 
 python dev.py test [--torch VERSION|all] [pytest's arguments]
 python dev.py benchmark [--torch VERSION] [cold_compile.py's arguments]
+python dev.py hosts [pytest's arguments]
 python dev.py lint
 python dev.py package
 """
@@ -19,6 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 DEFAULT_TORCH = "2.11.0"
 EVERY_TORCH = ("2.9.*", "2.10.*", "2.11.*", "2.12.*", "2.13.*", "2.14.*", "2.15.*", "2.16.*")
+HOSTS = ("vllm==0.35.0", "sglang==0.5.23")  # each brings the torch that it pins
 SMOKE_TEST = """
 import sys, inductor_dedup, inductor_dedup.testing.inductor
 assert inductor_dedup.__file__.startswith(sys.argv[1]), inductor_dedup.__file__
@@ -39,15 +41,14 @@ def uv() -> Path:
     return tools / "bin" / "uv"
 
 
-def environment(torch: str) -> Path:
-    """The Python of an environment with this checkout, its extras and that torch."""
-    folder = ROOT / ".venv" / f"torch-{torch.removesuffix('.*')}"
+def environment(requirement: str, extras: str, *options: str) -> Path:
+    """The Python of an environment with one pinned package, this checkout and those extras."""
+    folder = ROOT / ".venv" / requirement.replace("==", "-").removesuffix(".*")
     python = folder / "bin" / "python"
-    print(f"Setting up torch {torch} in {folder}", file=sys.stderr, flush=True)
+    print(f"Setting up {requirement} in {folder}", file=sys.stderr, flush=True)
     if not python.exists():
         run(uv(), "venv", "--quiet", "--python", sys.executable, folder)
-    project = ".[benchmarks,test,lint]"
-    run(uv(), "pip", "install", "--quiet", "--python", python, f"torch=={torch}", "-e", project)
+    run(uv(), "pip", "install", "-q", "-p", python, *options, requirement, "-e", f".[{extras}]")
     return python
 
 
@@ -66,11 +67,16 @@ def check_package(python: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__, add_help=False, allow_abbrev=False)
-    parser.add_argument("task", choices=["test", "benchmark", "lint", "package"])
+    parser.add_argument("task", choices=["test", "benchmark", "hosts", "lint", "package"])
     parser.add_argument("--torch", default=DEFAULT_TORCH)
     options, rest = parser.parse_known_args()
+    if options.task == "hosts":
+        for host in HOSTS:
+            python = environment(host, "test", "--prerelease", "allow")
+            run(python, "-m", "pytest", "test/test_hosts.py", *rest)
+        return
     for torch in EVERY_TORCH if options.torch == "all" else [options.torch]:
-        python = environment(torch)
+        python = environment(f"torch=={torch}", "benchmarks,test,lint")
         if options.task == "test":
             run(python, "-m", "pytest", "-n", min(os.cpu_count() or 1, 4), *rest)
         elif options.task == "benchmark":

@@ -5,6 +5,7 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 VERSION = re.search(r'__version__ = "(.+)"', (HERE / "inductor_dedup/__init__.py").read_text())[1]
+HOSTS = ("vllm.general_plugins", "sglang.srt.plugins", "sglang.multimodal_gen.plugins")
 
 setup(
     name="inductor-dedup",
@@ -14,7 +15,10 @@ setup(
     long_description_content_type="text/markdown",
     packages=find_packages(include=["inductor_dedup*"]),
     package_data={"inductor_dedup": ["py.typed"]},
-    entry_points={"console_scripts": ["inductor-dedup = inductor_dedup.cli:main"]},
+    entry_points={
+        "console_scripts": ["inductor-dedup = inductor_dedup.cli:main"],
+        **{group: ["inductor_dedup = inductor_dedup.integrations:register"] for group in HOSTS},
+    },
     python_requires=">=3.10",
     install_requires=["torch>=2.9"],  # its GPU builds pin the Triton they need
     extras_require={
@@ -27,7 +31,7 @@ setup(
             "liger-kernel==0.6.4",
             "fla-core==0.4.0",
         ],
-        "test": ["pytest", "pytest-xdist", "expecttest", "setuptools", "tlparse"],
+        "test": ["pytest", "pytest-xdist", "expecttest", "setuptools", "tlparse", "redis"],
         "lint": ["ruff", "mypy"],
     },
 )

@@ -87,7 +87,7 @@ def install(
             from .installation import Installation
 
             _installation = Installation(settings, _ledger)
-        elif settings != current:
+        elif settings != current or _installation.is_stale:
             _installation.reconfigure(settings)
 
 

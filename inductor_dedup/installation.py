@@ -10,7 +10,7 @@ from .errors import SettingsError, UnsupportedTorchError
 from .faults import Faults
 from .ledger import Ledger
 from .reports import Report
-from .seams import config
+from .seams import config, vllm
 from .seams.patching import Patches
 from .settings import STAGES, Settings
 
@@ -73,6 +73,11 @@ class Installation:
             self._attach(quietly=True)
             raise
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether there is now more to attach to."""
+        return self._saw_vllm != vllm.is_imported()
+
     def remove(self) -> None:
         self._patches.undo()
         self._flag.undo()
@@ -89,7 +94,7 @@ class Installation:
         }
 
     def _attach(self, *, quietly: bool = False) -> None:
-        disabled = self.settings.disable
+        disabled, self._saw_vllm = self.settings.disable, vllm.is_imported()
         wanted = [name for name in STAGES if not {name, _STAGES[name][1]} & disabled]
         self._states = {name: "stock" if name in wanted else "off" for name in STAGES}
         faults = Faults(

@@ -75,6 +75,16 @@ _FIELDS: dict[str, tuple[str, Callable[[str, object], Any]]] = {
 }
 
 
+def _from_environment(field: str) -> Any:
+    variable, parse = _FIELDS[field]
+    return parse(variable, os.environ[variable]) if os.environ.get(variable, "").strip() else None
+
+
+def switched_on() -> bool:
+    """False under ``INDUCTOR_DEDUP=0``."""
+    return _from_environment("enabled") is not False
+
+
 @dataclass(frozen=True)
 class Settings:
     """How one installation behaves."""
@@ -96,11 +106,11 @@ class Settings:
     def resolve(cls, current: Settings | None, **arguments: object) -> Settings:
         """Take each field from its argument, else from ``current``, else from its variable."""
         values = {}
-        for field, (variable, parse) in _FIELDS.items():
+        for field, (_, parse) in _FIELDS.items():
             if arguments.get(field) is not None:
                 values[field] = parse(field, arguments[field])
             elif current is not None:
                 values[field] = getattr(current, field)
-            elif os.environ.get(variable, "").strip():
-                values[field] = parse(variable, os.environ[variable])
+            elif (value := _from_environment(field)) is not None:
+                values[field] = value
         return cls(**values)

@@ -1,5 +1,6 @@
 """Helpers that several test files use."""
 
+import json
 import os
 import re
 import subprocess
@@ -14,6 +15,7 @@ from torch._inductor.utils import clear_caches
 from inductor_dedup import testing
 
 ROOT = Path(__file__).parents[1]
+PROGRAMS = ROOT / "test" / "programs"
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 FLAG = "dedup_user_triton_kernels"
 
@@ -62,11 +64,21 @@ def child_environment(extra):
     return {**os.environ, "PYTHONPATH": path, **extra}
 
 
+def _finish(command, env):
+    environment = child_environment(env or {})
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done
+
+
 def python(code, *, env=None, folder):
     """Runs `code` from a file in a new process, and returns what it printed."""
     script = Path(folder, "script.py")
     script.write_text(textwrap.dedent(code))
-    environment = child_environment(env or {})
-    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done
+    return _finish([sys.executable, script], env)
+
+
+def program(name, *arguments, env=None):
+    """Runs one of `programs/` in a new process, and returns the JSON on its last line."""
+    done = _finish([sys.executable, PROGRAMS / f"{name}.py", *map(str, arguments)], env)
+    return json.loads(done.stdout.splitlines()[-1])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..fingerprint import digest, source_of
-from ..seams import cache_keys
+from ..seams import cache_keys, vllm
 from ..seams.declarations import declaration_of, jit_function
 from ..seams.patching import Patches
 from .context import Context
@@ -35,9 +35,14 @@ def _facts(kernels: list[Any], *, authored: bool) -> list[str]:
 
 
 def attach(context: Context, patches: Patches) -> None:
-    """While the flag is on, put our source and settings into both cache keys."""
+    """While the flag is on, put our source and settings into torch's cache keys and vLLM's."""
     guard = context.guard("keys")
     _own_source()  # read now, before an upgrade on disk can replace the code that is running
+
+    def ours() -> str | None:
+        if not context.enabled():
+            return None
+        return digest((_own_source(), context.settings.tuning, sorted(context.active)))
 
     def extra(gm: Any) -> object:
         if not context.enabled():
@@ -45,8 +50,10 @@ def attach(context: Context, patches: Patches) -> None:
         with guard():
             facts = _facts(cache_keys.launched_kernels(gm), authored=False)
             facts += _facts(cache_keys.kernels_inside_ops(gm), authored=True)
-            return _own_source(), context.settings.tuning, sorted(context.active), digest(facts)
+            return ours(), digest(facts)
         return uuid.uuid4().hex  # a miss is always safe
 
     cache_keys.extend_keys(patches, extra)
+    if vllm.is_imported():
+        vllm.extend_keys(patches, ours)
     cache_keys.on_hit(patches, lambda: context.ledger.graph(from_cache=True))
