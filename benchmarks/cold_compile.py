@@ -26,7 +26,8 @@ import torch  # noqa: E402
 from modes import MODES  # noqa: E402
 from summary import STANDARD, render, summarise  # noqa: E402
 
-WORKLOADS = (*STANDARD, "spread", "plain")
+SERVING = ("vllm-graph", "vllm-split")
+WORKLOADS = (*STANDARD, *SERVING, "spread", "plain")
 # Another tuning winner may round a 16-bit sum differently, and the layers amplify that.
 TOLERANCE = 0.05
 
@@ -97,7 +98,7 @@ def take(sample: Sample, root: Path, options: argparse.Namespace, after: Future 
         "PYTHONPATH": os.pathsep.join([str(HERE.parent), os.environ.get("PYTHONPATH", "")]),
         "TORCHINDUCTOR_CACHE_DIR": str(cache),
         "TRITON_CACHE_DIR": str(cache / "triton"),
-        "TORCHINDUCTOR_COMPILE_THREADS": str(options.workers),
+        "TORCHINDUCTOR_COMPILE_THREADS": str(1 if sample.workload in SERVING else options.workers),
     }
     command = [sys.executable, str(HERE / "sample.py"), str(folder)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -115,6 +116,8 @@ def plan(options: argparse.Namespace) -> list[Sample]:
             for mode in own_modes.split(",") if own_modes else options.modes:
                 if workload not in WORKLOADS or mode not in MODES:
                     sys.exit(f"cannot run {workload}:{mode}; see --help for the names")
+                if workload in SERVING and MODES[mode].regional:
+                    sys.exit(f"cannot run {workload}:{mode}; vLLM compiles a model whole")
                 for needed in filter(None, [MODES[mode].caches_from, mode]):
                     samples[Sample(workload, needed, index)] = None
     return list(samples)
@@ -162,6 +165,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     options = parser.parse_args()
+    if any(s.workload in SERVING and times_replay(s, options) for s in plan(options)):
+        parser.error("--replay needs CUDA graphs, which the vllm workloads do not capture")
     if options.replay and not any(times_replay(sample, options) for sample in plan(options)):
         parser.error("--replay needs a warm mode, such as decoder:warm,warm+dedup")
     for name in ("repeat", "jobs", "workers", "layers"):
@@ -210,6 +215,8 @@ def main() -> int:
     for result in results:
         if (result["error"] or 0) > TOLERANCE:
             problems.append(f"{result['workload']} {result['mode']} disagrees with stock")
+        if result["workload"] in SERVING and result["graphs"] != 1:
+            problems.append(f"{result['workload']} {result['mode']} was traced more than once")
         if result["cudagraph_skips"]:
             problems.append(f"{result['workload']} {result['mode']} ran without CUDA graphs")
     if summary:

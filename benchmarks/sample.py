@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from serving import BACKENDS
 from torch._dynamo.utils import compilation_time_metrics, counters
 
 import inductor_dedup
@@ -49,8 +50,12 @@ def edit(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def compiled(model: torch.nn.Sequential, *, regional: bool, edited: bool) -> Any:
+def compiled(
+    model: torch.nn.Sequential, serving: str | None, *, regional: bool, edited: bool
+) -> Any:
     settings = {"mode": "reduce-overhead", "fullgraph": True, "dynamic": False}
+    if serving:
+        settings = {"backend": BACKENDS[serving], "fullgraph": True, "dynamic": False}
     if not regional:
         # Not model.compile(): Dynamo skips nn.Sequential's frame and would go layer by layer.
         return torch.compile(lambda x: model(edit(x) if edited else x), **settings)
@@ -69,6 +74,9 @@ def measure(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     if device != "cuda":
         inputs = [x[: 16 * (i + 1)] for i, x in enumerate(inputs[-2:])]  # the interpreter is slow
     torch._dynamo.config.recompile_limit = 1024
+    if workload.serving:
+        for x in inputs:
+            torch._dynamo.mark_dynamic(x, 0)
 
     def step(x: torch.Tensor) -> torch.Tensor:
         torch.compiler.cudagraph_mark_step_begin()
@@ -79,7 +87,9 @@ def measure(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         start = time.perf_counter()
         if request["install"] is not None:
             inductor_dedup.install(strict=True, **request["install"])
-        run = compiled(model, regional=request["regional"], edited=request["edited"])
+        run = compiled(
+            model, workload.serving, regional=request["regional"], edited=request["edited"]
+        )
         outputs = [step(x)[-256:].float().cpu() for x in inputs]
         seconds = time.perf_counter() - start
     result = {
@@ -87,6 +97,7 @@ def measure(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         "torch": torch.__version__,
         "seconds": seconds,
         "phases": phases(seconds),
+        "graphs": counters["stats"]["unique_graphs"],
         "definitions": sum(seen.definitions),
         "analyses": seen.analyses,
         "cubins": sum(not cubin.kernel.startswith("triton_") for cubin in seen.cubins),

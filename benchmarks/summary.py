@@ -34,6 +34,9 @@ def summarise(samples: list[dict[str, Any]]) -> dict[str, Any]:
         baseline = rows.get((workload, MODES[mode].baseline))
         row["baseline"] = MODES[mode].baseline if baseline else None
         row["speedup"] = baseline["seconds"] / row["seconds"] if baseline else None
+        stock, floor = (rows.get((workload, end), {}).get("seconds") for end in ("stock", "floor"))
+        between = stock and floor and stock > floor and row["baseline"] == "stock"
+        row["closed"] = (stock - row["seconds"]) / (stock - floor) if between else None
     standard = [rows.get((workload, "dedup"), {}).get("speedup") for workload in STANDARD]
     return {
         "rows": list(rows.values()),
@@ -53,6 +56,7 @@ def render(summary: dict[str, Any]) -> str:
             row["mode"],
             f"{row['seconds']:.1f}",
             f"{row['speedup']:.2f}x {row['baseline']}" if row["speedup"] else "-",
+            "-" if row["closed"] is None else f"{row['closed']:.0%}",
             *(row[count] for count in COUNTS),
             f"{row['peak_mib']:.0f}",
             "-" if row["error"] is None else f"{row['error']:.1e}",
@@ -65,8 +69,9 @@ def render(summary: dict[str, Any]) -> str:
         for row in rows
         for tokens, times in row.get("replay", {}).items()
     ]
+    columns = ["seconds", "speed-up", "way to floor", *COUNTS, "MiB", "error"]
     parts = [
-        _table(["workload", "mode", "seconds", "speed-up", *COUNTS, "MiB", "error"], overview),
+        _table(["workload", "mode", *columns], overview),
         "Seconds by phase\n" + _table(["workload", "mode", *rows[0]["phases"]], phases),
     ]
     if replay:

@@ -48,6 +48,35 @@ def test_liger_gives_stocks_numbers(device):
     assert stock.isfinite().all() and torch.equal(ours, stock)
 
 
+def serve(way, layers, device, *, execute=False):
+    from sample import compiled
+    from workloads import WORKLOADS
+
+    start_cold()
+    model, inputs = WORKLOADS[f"vllm-{way}"].build(device, torch.float16, layers=layers)
+    run = compiled(model, way, regional=False, edited=False)
+    inputs = [inputs[0][:tokens].clone() for tokens in (2, 3)]
+    torch._dynamo.mark_dynamic(inputs[0], 0)
+    with testing.record(execute=execute) as seen, torch.no_grad():
+        return seen, torch.cat([run(x) for x in inputs])
+
+
+@pytest.mark.parametrize(("way", "definitions"), [("graph", [3]), ("split", [2, 2])])
+def test_vllms_ways_give_stocks_numbers_for_any_token_count(way, definitions, device):
+    _, stock = serve(way, 1, device, execute=True)
+    inductor_dedup.install(strict=True)
+    seen, ours = serve(way, 1, device, execute=True)
+    assert stock.isfinite().all() and torch.equal(ours, stock)
+    assert seen.definitions == definitions
+    assert seen.modules[0].count("def partition_") == (2 if way == "graph" else 0)
+
+
+@pytest.mark.parametrize(("disable", "pieces"), [((), 4), ("aot_key", 5)])
+def test_identical_pieces_are_compiled_once(disable, pieces, device):
+    inductor_dedup.install(strict=True, disable=disable)
+    assert len(serve("split", 4, device)[0].modules) == pieces
+
+
 def test_ten_times_the_layers_is_no_more_kernel_work(device, installed, tmp_path, monkeypatch):
     source = """
         @triton.jit

@@ -85,6 +85,12 @@ def _example_value(
     return original(size, stride, _CPU, *args, **kwargs)
 
 
+def _key_details(original: Any, details: Any, *args: Any, **kwargs: Any) -> None:
+    """A graph's tensors would name its device in the cache keys."""
+    original(details, *args, **kwargs)
+    details.stand_in_device = CurrentDevice.get()
+
+
 def compile_for_cuda() -> None:
     """Patch torch for the rest of the process."""
     os.environ["TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"] = "0"  # for compile workers
@@ -96,6 +102,7 @@ def compile_for_cuda() -> None:
             config._config[name].default = False
     patches = Patches()
     patches.wrap("torch._inductor.compile_fx:fx_codegen_and_compile", _compile)
+    patches.wrap("torch._inductor.codecache:FxGraphHashDetails.__init__", _key_details)
     patches.wrap("torch._inductor.compile_fx:cudagraphify", lambda _, model, *args, **kwargs: model)
     patches.wrap(
         "torch._inductor.select_algorithm:AlgorithmSelectorCache.generate_example_value",

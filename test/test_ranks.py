@@ -1,0 +1,179 @@
+"""Processes that share a cache root build each binary once, and agree on a winner."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from cases import ramp
+from support import PROGRAMS, child_environment, restart
+from test_tune import BY_SIZE, run, winner
+
+import inductor_dedup
+from inductor_dedup import testing
+from inductor_dedup.seams import autotuner
+from inductor_dedup.stages import compile as compile_stage
+from inductor_dedup.store.claims import try_claim
+from inductor_dedup.store.records import Store
+from inductor_dedup.store.tree import Tree
+
+ONE_RANKS_CUBINS = 5  # four configs and a plain launch
+
+
+def torchrun(ranks, folder, **variables):
+    environment = child_environment(variables)
+    del environment["TRITON_CACHE_DIR"]  # so that Inductor gives each device a cache of its own
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*launcher, *loopback, PROGRAMS / "rank.py", folder]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    results = [json.loads((folder / f"result.{rank}").read_text()) for rank in range(ranks)]
+    return {name: [result[name] for result in results] for name in results[0]}
+
+
+def test_four_ranks_build_one_ranks_cubins_and_adopt_one_winner(tmp_path, device):
+    ranks = torchrun(4, tmp_path)
+    assert ranks["device"] == [0, 1, 2, 3] or device == "cuda"
+    assert sum(ranks["cubins"]) == ONE_RANKS_CUBINS
+    assert ranks["benchmarks"] == [4] * 4  # at the same time, so none waited
+    assert len(set(ranks["winner"])) == 1
+
+
+def test_without_the_stages_each_rank_is_on_its_own(tmp_path):
+    ranks = torchrun(2, tmp_path, INDUCTOR_DEDUP_DISABLE="compile,tune")
+    assert sum(ranks["cubins"]) > ONE_RANKS_CUBINS
+    assert ranks["winner"] == [8, 16]
+
+
+def test_ranks_with_workers_and_a_managed_tree(tmp_path):
+    root = tmp_path / "root"
+    variables = {"INDUCTOR_DEDUP_CACHE_DIR": str(root), "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+    ranks = torchrun(2, tmp_path, **variables)
+    assert (sum(ranks["cubins"]), len(set(ranks["winner"]))) == (ONE_RANKS_CUBINS, 1)
+    assert list((root / ".builds").glob("*.lock")) == []
+
+
+@pytest.fixture
+def root(tmp_path):
+    inductor_dedup.install(strict=True, cache_dir=tmp_path / "root")
+    return tmp_path / "root"
+
+
+@contextlib.contextmanager
+def rank_holding_the_first_turn(monkeypatch, *, when_refused):
+    """Another process takes the first turn that this one asks for, and never ends it."""
+    stock, holder = compile_stage.take_turn, []
+    code = "from inductor_dedup.store.claims import *; import sys; "
+    code += "held = try_claim(Path(sys.argv[1]), sys.argv[2], 60); print(); input()"
+
+    def take_turn(tree, name, *args):
+        if not holder:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            command = [sys.executable, "-c", code, tree.builds, name]
+            holder.append(subprocess.Popen(command, env=child_environment({}), **pipes))
+            holder[0].stdout.readline()
+        if (turn := stock(tree, name, *args)) is None:
+            when_refused(holder[0], tree.builds / f"{name}.0.lock")
+        return turn
+
+    monkeypatch.setattr(compile_stage, "take_turn", take_turn)
+    try:
+        yield
+    finally:
+        holder[0].kill()
+        holder[0].communicate()
+
+
+def dies(rank, claim):
+    rank.kill()
+
+
+def stalls(rank, claim):
+    rank.send_signal(signal.SIGSTOP)
+    os.utime(claim, (then := time.time() - 61, then))
+
+
+@pytest.mark.parametrize("fate", [dies, stalls])
+def test_another_rank_takes_over(fate, root, device, monkeypatch):
+    refusals = []
+
+    def when_refused(rank, claim):
+        refusals.append(claim)
+        assert len(refusals) < 1000, "nobody took over"
+        if len(refusals) == 10:
+            assert len(list(root.glob("triton/*/scale.cubin"))) == 2  # it did not wait idly
+            fate(rank, claim)
+
+    with rank_holding_the_first_turn(monkeypatch, when_refused=when_refused):
+        seen = run(BY_SIZE, ramp(100, device))
+    assert (len(refusals) >= 10, seen.built("scale"), winner(seen)) == (True, 3, 32)
+
+
+def test_stall_seconds_is_how_long_a_rank_is_waited_for(root, device, monkeypatch):
+    inductor_dedup.install(stall_seconds=0)
+    with rank_holding_the_first_turn(monkeypatch, when_refused=lambda *_: pytest.fail("it waited")):
+        assert run(BY_SIZE, ramp(100, device)).built("scale") == 3
+
+
+def test_one_waiter_takes_over_and_a_holder_that_makes_progress_keeps_its_turn(tmp_path):
+    held = [try_claim(tmp_path, name, 60) for name in ("queued", "running")]
+    os.utime(tmp_path / "queued.0.lock", (0, 0))
+    held.pop().release()
+    assert try_claim(tmp_path, "queued", 60) is None
+    os.utime(tmp_path / "queued.0.lock", (0, 0))
+    waiters = [try_claim(tmp_path, "queued", 60) for _ in range(3)]
+    assert [claim is not None for claim in waiters] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("records", "ranks", "block"), [("use", 1, 64), ("refresh", 2, 64), ("refresh", 1, 32)]
+)
+def test_a_record_written_during_tuning_wins(records, ranks, block, root, device, monkeypatch):
+    store = Store(Tree(root), pytest.fail)
+    inductor_dedup.install(records="refresh")
+    run(BY_SIZE, ramp(100, device), block=64)
+    ((path, theirs),) = store.all()
+    os.unlink(path)
+    restart()
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    inductor_dedup.install(records=records)
+    stock = autotuner.Tuning.benchmark_without_modes
+
+    def overtaken(tuning):
+        store.offer(dataclasses.replace(theirs, created=time.time()), lambda first: False)
+        return stock(tuning)
+
+    monkeypatch.setattr(autotuner.Tuning, "benchmark_without_modes", overtaken)
+    seen = run(BY_SIZE, ramp(100, device), renumbered=True, block=32)
+    assert (len(seen.benchmarks), winner(seen)) == (3, block)
+    assert dict(store.all()[0][1].winner)["BLOCK"] == str(block)
+
+
+@pytest.mark.parametrize(("disable", "winners"), [((), [16, 16]), ("tune", [16, 64])])
+def test_ranks_agree_though_inductor_has_a_winner_for_each(disable, winners, device, monkeypatch):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two devices")
+
+    def on_each_device(*blocks):
+        for index, block in enumerate(blocks):
+            restart()
+            torch.cuda.set_device(index)
+            yield winner(run(BY_SIZE, ramp(100, device), block=block))
+
+    try:
+        inductor_dedup.install(strict=True, disable="tune")
+        assert list(on_each_device(16, 64)) == [16, 64]
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        inductor_dedup.install(disable=disable)
+        with testing.record() as seen:
+            assert list(on_each_device(32, 32)) == winners
+        assert seen.benchmarks == []
+    finally:
+        torch.cuda.set_device(0)
