@@ -62,6 +62,11 @@ def on_reset(patches: Patches, clear: Callable[[], None]) -> None:
     patches.on_undo(lambda: registered.remove(cache))
 
 
+def wraps_in_cpp() -> bool:
+    """Whether the graph being compiled gets a C++ wrapper, which may have its winners built in."""
+    return bool(find("torch._inductor.config:cpp_wrapper"))
+
+
 def cache_scope() -> str | None:
     """The tag that results are shared under, or None if the user has disabled caches."""
     import torch

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import UnsupportedTorchError
 from ..fingerprint import Binary, Definition, IndescribableError, TuningKey, digest
 from ..memo import Memo
-from ..seams import autotuner, declarations, definitions, kernel_text, loading
+from ..seams import autotuner, declarations, definitions, fx_workers, kernel_text, loading
 from ..seams.definitions import Draft, Request
 from ..seams.loading import Kernel, Loader, Origin
 from ..seams.patching import Patches
@@ -30,6 +30,7 @@ class Define:
         self._defined: Memo[Kernel] = context.memo()  # by text
         declarations.capture(patches, self._guard)
         definitions.intercept(patches, self._define, context.enabled, self._guard)
+        fx_workers.keep_kernels_here(patches, context.enabled, self._guard)
         loading.intercept(patches, self._kernel_for, self._load)
 
     def _define(self, request: Request) -> Any:

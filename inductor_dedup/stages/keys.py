@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..fingerprint import digest, source_of
-from ..seams import cache_keys, vllm
+from ..seams import cache_keys, config, vllm
 from ..seams.declarations import declaration_of, jit_function
 from ..seams.patching import Patches
 from .context import Context
@@ -29,7 +29,7 @@ def _facts(kernels: list[Any], *, authored: bool) -> list[str]:
     for kernel in {id(kernel): kernel for kernel in kernels}.values():
         source = source_of(jit_function(kernel))
         declared = declaration_of(kernel, authored=authored)
-        configs = [config.all_kwargs() for config in getattr(kernel, "configs", ())]  # in order
+        configs = [each.all_kwargs() for each in getattr(kernel, "configs", ())]  # in order
         facts[id(kernel)] = digest((source.unique_because or source.digest, declared, configs))
     return [facts[id(kernel)] for kernel in kernels]
 
@@ -50,7 +50,10 @@ def attach(context: Context, patches: Patches) -> None:
         with guard():
             facts = _facts(cache_keys.launched_kernels(gm), authored=False)
             facts += _facts(cache_keys.kernels_inside_ops(gm), authored=True)
-            return ours(), digest(facts)
+            # A Python wrapper finds its winners as it loads; a cached C++ one would keep its own.
+            records = context.settings.records if facts and config.wraps_in_cpp() else "use"
+            if records in ("use", "pin"):
+                return ours(), records, digest(facts)
         return uuid.uuid4().hex  # a miss is always safe
 
     cache_keys.extend_keys(patches, extra)

@@ -1,0 +1,35 @@
+"""Runs an artifact of `test_artifacts.model` in a new process, and prints the work that it took.
+
+Usage: load_artifact.py KIND PATH with|without
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from cases import ramp
+from test_artifacts import model
+from test_tune import prefer
+
+import inductor_dedup
+from inductor_dedup import testing
+
+kind, path, plug_in = sys.argv[1:]
+x = ramp(100, testing.enable())
+if plug_in == "with":
+    inductor_dedup.install(strict=True)
+else:  # the stand-in is already loaded, and nothing more of the package can be
+    sys.modules.update({name: None for name in sys.modules if name.startswith("inductor_dedup")})
+
+with testing.record(timing=prefer(64)) as seen:
+    if kind == "mega-cache":
+        torch.compiler.load_cache_artifacts(Path(path).read_bytes())
+        got = torch.compile(model, dynamic=False)(x)
+    elif kind == "aoti":
+        got = torch._inductor.aoti_load_package(path)(x)
+    else:
+        (got,) = torch._inductor.CompiledArtifact.load(path=path, format=kind)(x)
+torch.testing.assert_close(got, 3 * x + 3)
+blocks = [launch.config["BLOCK"] for launch in seen.launches]
+print(json.dumps([seen.built("scale"), len(seen.benchmarks), blocks]))
