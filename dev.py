@@ -76,7 +76,7 @@ def main() -> None:
             run(python, "-m", "pytest", "test/test_hosts.py", *rest)
         return
     for torch in EVERY_TORCH if options.torch == "all" else [options.torch]:
-        python = environment(f"torch=={torch}", "benchmarks,test,lint")
+        python = environment(f"torch=={torch}", "benchmarks,test,test-models,lint")
         if options.task == "test":
             run(python, "-m", "pytest", "-n", min(os.cpu_count() or 1, 4), *rest)
         elif options.task == "benchmark":

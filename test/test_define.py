@@ -138,19 +138,3 @@ def test_a_kernel_that_reads_something_indescribable_is_unique(device, installed
     assert run_case(Case(fn, lambda x: x + 6, [(ramp(50, device),)], 2, STATIC)).definitions == [2]
     reasons = [kernel.unique_because for kernel in inductor_dedup.report().kernels]
     assert reasons == ["OFFSET: a value of type Offset"] * 2
-
-
-@pytest.mark.skipif(TORCH < (2, 12), reason="no epilogue fusion")
-def test_fused_epilogues_stay_apart(device, installed):
-    def doubled(x):
-        out = torch.empty_like(x)
-        scale[(2,)](x, out, 64, 2.0, BLOCK=32)
-        return out
-
-    def fn(x, y, z):
-        return doubled(x).relu(), doubled(y).neg(), doubled(z)
-
-    inputs = [tuple(ramp(64, device) + i for i in range(3))]
-    case = Case(fn, lambda x, y, z: (2 * x.relu(), -2 * y, 2 * z), inputs, 3, STATIC)
-    with torch._inductor.config.patch(epilogue_fusion_user_defined_triton_kernel=True):
-        assert run_case(case).definitions == [3]

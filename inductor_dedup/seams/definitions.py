@@ -198,13 +198,33 @@ def memoise_grid_printing(patches: Patches, enabled: Callable[[], bool], memo: M
     patches.wrap("torch._inductor.codegen.wrapper:cexpr", printing)
 
 
+def _binder() -> Callable[..., dict[str, Any]]:
+    """Names the arguments of a call of stock's function, in their order."""
+    signature = inspect.signature(find(_DEFINE, *_PARAMETERS))
+    known = (*_PARAMETERS, *_LATER_PARAMETERS)
+    hidden = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
+    if hidden:  # by another library's wrapper, so each call is checked instead
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature([inspect.Parameter(n, kind, default=None) for n in known])
+    elif unknown := set(signature.parameters) - set(known):
+        raise UnsupportedTorchError(f"{_DEFINE} takes unknown arguments {sorted(unknown)}")
+
+    def bind(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        bound = signature.bind(*args, **kwargs)
+        if not hidden:
+            bound.apply_defaults()
+        elif tuple(bound.arguments) != known[: max(len(bound.arguments), len(_PARAMETERS))]:
+            raise UnsupportedTorchError(f"{_DEFINE} was called with {list(bound.arguments)}")
+        return dict(bound.arguments)
+
+    return bind
+
+
 def intercept(
     patches: Patches, define: Callable[[Request], Any], enabled: Callable[[], bool], guard: Guard
 ) -> None:
     """Have ``define`` serve every request for a definition while ``enabled()``."""
-    signature = inspect.signature(find(_DEFINE, *_PARAMETERS))
-    if unknown := set(signature.parameters) - {*_PARAMETERS, *_LATER_PARAMETERS}:
-        raise UnsupportedTorchError(f"{_DEFINE} takes unknown arguments {sorted(unknown)}")
+    bind = _binder()
     side_table = find("torch._higher_order_ops.triton_kernel_wrap:kernel_side_table")
 
     def metadata(original: Any, node: Any) -> Any:
@@ -214,10 +234,9 @@ def intercept(
             _node.set((node.kernel_idx, id(answer[1])))
         return answer
 
-    def request_for(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Request:
-        bound = signature.bind(wrapper, *args, **kwargs)
-        bound.apply_defaults()
-        arguments = dict(list(bound.arguments.items())[1:])
+    def request_for(original: Any, *args: Any, **kwargs: Any) -> Request:
+        arguments = bind(*args, **kwargs)
+        wrapper = arguments.pop("self")
         index, configs = _node.get()
         traced = side_table.get_kernel(index) if configs == id(arguments["configs"]) else None
         return Request(original, wrapper, Site(arguments, traced))

@@ -40,6 +40,7 @@ def _answer_for_cuda() -> None:
     for name, action in (("current_device", CurrentDevice.get), ("set_device", CurrentDevice.set)):
         setattr(torch.cuda, name, action)
         setattr(interface, name, staticmethod(action))
+    torch.accelerator.current_device_index = CurrentDevice.get
     interface.Worker.get_device_properties = staticmethod(returns(PROPERTIES))
     features = find("torch.utils._triton:")
     features.has_triton.cache_clear()

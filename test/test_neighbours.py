@@ -1,0 +1,141 @@
+"""Sharing a process: with other threads, with forked children and with other patchers."""
+
+import functools
+import inspect
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from cases import CASES, STATIC, launch_tuned, ramp
+from support import python, run_case, start_cold
+from test_tune import BY_SIZE
+
+import inductor_dedup
+from inductor_dedup import testing
+from inductor_dedup.seams.patching import Patches, find
+
+
+def test_threads_install_compile_and_tune_at_once(device, no_cubins):
+    models = [
+        lambda x: launch_tuned(BY_SIZE, x, 2.0),
+        lambda x: launch_tuned(BY_SIZE, x + x, 1.0),
+        lambda x: launch_tuned(BY_SIZE, -x, -2.0),
+        lambda x: launch_tuned(BY_SIZE, launch_tuned(BY_SIZE, x, 4.0), 0.5),
+    ]
+    x, together = ramp(100, device), threading.Barrier(len(models))
+
+    def compile_in_thread(model):
+        together.wait()
+        inductor_dedup.install(strict=True)
+        (compiled := torch.compile(model, **STATIC))(x)
+        return compiled
+
+    # The stand-in launches in one thread at a time, so the numbers are taken afterwards.
+    with testing.record(execute=False) as seen, ThreadPoolExecutor(len(models)) as threads:
+        compiled = list(threads.map(compile_in_thread, models))
+    assert (seen.definitions, seen.built("scale")) == ([1] * 4, 3)
+    assert len({str(launch.config) for launch in seen.launches}) == 1
+    for model in compiled:
+        torch.testing.assert_close(model(x), 2 * x)
+
+
+def test_a_child_forked_while_our_locks_are_held_compiles(tmp_path):
+    code = f"""
+        import os, signal, threading
+        from pathlib import Path
+        import inductor_dedup
+        from inductor_dedup.store.claims import try_claim
+
+        def compile_and_print():
+            from inductor_dedup import testing
+            device = testing.enable()
+            from cases import CASES
+            from support import run_case
+            seen = run_case(CASES["layer_scalar_outside_key"](device))
+            print(seen.definitions, len(seen.benchmarks), inductor_dedup.is_installed(), flush=True)
+
+        def hold():
+            with inductor_dedup._lock, inductor_dedup._ledger._lock:
+                held.set()
+                forked.wait()
+
+        inductor_dedup.install(strict=True)
+        folder, held, forked = Path({str(tmp_path)!r}), threading.Event(), threading.Event()
+        claim, (read, write) = try_claim(folder, "binary", 60), os.pipe()
+        threading.Thread(target=hold).start()
+        held.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(300)
+            inductor_dedup.report()
+            os.write(write, b".")
+            compile_and_print()
+            os._exit(0)
+        forked.set()
+        os.close(write)
+        os.read(read, 1)
+        assert try_claim(folder, "binary", 60) is None  # the child has not released it
+        claim._file.close()  # as if this process had died
+        assert try_claim(folder, "binary", 60)  # nor does the child keep it
+        assert os.waitpid(child, 0)[1] == 0
+        compile_and_print()
+    """
+    assert python(code, folder=tmp_path).stdout.splitlines() == ["[1] 2 True", "[1] 0 True"]
+
+
+def everything_we_wrap():
+    paths, stock = [], Patches.wrap
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Patches, "wrap", lambda *args: paths.append(args[1]) or stock(*args))
+        inductor_dedup.install(strict=True)
+    inductor_dedup.uninstall()
+    return sorted(set(paths))
+
+
+class Library:
+    """Wraps each of those functions, politely or with no trace of the signature."""
+
+    def __init__(self, polite):
+        self.paths, self.polite, self.called = everything_we_wrap(), polite, set()
+        self.patch = pytest.MonkeyPatch()
+
+    def install(self):
+        for path in self.paths:
+            module, _, dotted = path.partition(":")
+            owner_name, _, name = dotted.rpartition(".")
+            owner, wrapper = find(f"{module}:{owner_name}"), self.wrapper(path)
+            static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+            self.patch.setattr(owner, name, staticmethod(wrapper) if static else wrapper)
+
+    def wrapper(self, path):
+        def wrapper(*args, **kwargs):
+            self.called.add(path.rpartition(".")[2])
+            return inner(*args, **kwargs)
+
+        inner = find(path)
+        return functools.wraps(inner)(wrapper) if self.polite else wrapper
+
+
+@pytest.mark.parametrize("polite", [True, False])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_another_library_wraps_the_same_functions(when, polite, device):
+    def counts():
+        start_cold()
+        library.called.clear()
+        seen = run_case(CASES["layer_scalar_outside_key"](device))
+        assert {"define_user_defined_triton_kernel", "benchmark_all_configs"} <= library.called
+        return seen.definitions, len(seen.benchmarks)
+
+    library = Library(polite)
+    try:
+        steps = [library.install, lambda: inductor_dedup.install(strict=True)]
+        for step in steps if when == "before" else reversed(steps):
+            step()
+        assert counts() == ([1], 2)
+        inductor_dedup.uninstall()
+        assert counts()[0] == [4]
+        inductor_dedup.install(strict=True)
+        assert counts() == ([1], 2)
+    finally:
+        inductor_dedup.uninstall()
+        library.patch.undo()
