@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import CASES
+from cases import CASES, launch, module, ramp
 from support import TORCH, run_case
 
 
@@ -28,3 +28,14 @@ def test_case_under_inductor_setting(name, setting, device, installed):
         pytest.skip("stock cannot tune inside torch.cond at compile time on this torch")
     with torch._inductor.config.patch({f"triton.{setting}": True}):
         assert_holds(CASES[name](device))
+
+
+def test_the_stand_in_reads_a_constexpr_annotation_in_quotes(device):
+    source = """
+        @triton.jit
+        def double(x, out, n, BLOCK: "tl.constexpr"):
+            at = tl.arange(0, BLOCK)
+            tl.store(out + at, tl.load(x + at) * 2.0)
+    """
+    x = ramp(32, device)
+    torch.testing.assert_close(launch(module(source).double, x), 2 * x)

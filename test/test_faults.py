@@ -1,5 +1,6 @@
 """A fault of ours falls back to stock with one warning; a user's error is stock's."""
 
+import fcntl
 import functools
 import warnings
 
@@ -95,6 +96,7 @@ def broken(*args, **kwargs):
         ("define", kernel_text, "with_tuning"),
         ("tune", runtime, "gpu_runtime"),
         ("store", records.Store, "offer"),
+        ("store", fcntl, "flock"),
         ("compile", pool, "usable"),
         ("grids", dynamo, "_as_python"),
         ("keys", cache_keys, "kernels_inside_ops"),

@@ -57,7 +57,7 @@ def _interpretable(fn: types.FunctionType) -> Any:
     """Rewrite a copy of ``fn``, because the interpreter writes into a function's globals."""
     scope = {**fn.__globals__, **inspect.getclosurevars(fn).nonlocals}
     for name, value in scope.items():
-        if inspect.isfunction(value) and value.__module__.endswith(".libdevice"):
+        if inspect.isfunction(value) and str(value.__module__).endswith(".libdevice"):
             scope[name] = functools.partial(_libdevice, value.__name__)
     scope.update(_stand_in_tl=tl, _stand_in_core=tl.core)  # it patches the modules it finds here
     copy = types.FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, fn.__closure__)
@@ -143,6 +143,8 @@ class Launcher:
             self._argument((index,), kinds.get(name, "constexpr"), value)
             for index, (name, value) in enumerate(zip(names, rest[_BEFORE_ARGUMENTS:], strict=True))
         ]
-        fn = _interpretable(self._fn)
+        executor = interpreter.GridExecutor(_interpretable(self._fn), names, (x, y, z))
+        # It misses an annotation in quotes.
+        executor.constexprs = [p.name for p in self._src.fn.params if p.is_constexpr]
         with _interpreting():
-            interpreter.GridExecutor(fn, names, (x, y, z))(*args)
+            executor(*args)
