@@ -2,12 +2,14 @@
 
 import collections
 import re
+import sys
 
 import pytest
 import torch
 import triton
+import triton.language as tl
 from cases import CASES, STATIC, Case, blocks, launch, ramp, scale
-from support import run_case, stable, start_cold
+from support import TORCH, run_case, stable, start_cold
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._inductor import pattern_matcher
 
@@ -137,9 +139,42 @@ def strided_input(device):
     )
 
 
+def written_views(device):
+    """Launches of dynamic size write a transpose, a view with an offset and one with gaps."""
+
+    @triton.jit
+    def bump_first(x):
+        tl.store(x, tl.load(x) + 100.0)
+
+    def views(y):
+        gaps = y[:, :2] if TORCH >= (2, 15) else y[:2]  # earlier, stock reads out of bounds
+        offset = y[1:] if TORCH >= (2, 11) else y  # earlier, its scatter fails on the stand-in
+        return y.t(), offset, gaps, y
+
+    def fn(x):
+        copies = [x + i for i in range(4)]
+        for i, copy in enumerate(copies):
+            bump_first[(1,)](view := views(copy)[i])
+            copies[i] = view * 2
+        return copies
+
+    def reference(x):
+        copies = [views(x + i)[i] for i in range(4)]
+        for copy in copies:
+            copy[0, 0] += 100
+        return [copy * 2 for copy in copies]
+
+    inputs = [(ramp(rows * 5, device).view(rows, 5).clone(),) for rows in (4, 7)]
+    return Case(fn, reference, inputs, None, {"fullgraph": True, "dynamic": True})
+
+
 @pytest.mark.parametrize(
     "build",
-    [strided_input, *map(CASES.get, ["in_place_chain", "dynamic_shapes", "both_cond_branches"])],
+    [
+        strided_input,
+        written_views,
+        *map(CASES.get, ["in_place_chain", "dynamic_shapes", "both_cond_branches"]),
+    ],
 )
 def test_decomposing_directly_gives_the_same_code(build, device):
     case = build(device)
@@ -148,6 +183,20 @@ def test_decomposing_directly_gives_the_same_code(build, device):
     start_cold()
     inductor_dedup.install(disable=())
     assert list(map(stable, run_case(case).modules)) == list(map(stable, retraced))
+
+
+@pytest.mark.parametrize(("disable", "cloned"), [((), False), ("decompose", True)])
+def test_a_fake_tensor_of_dynamic_size_is_not_cloned(disable, cloned, device, monkeypatch):
+    lengths, stock = [], torch._prims_common.compute_required_storage_length
+
+    def length(*args):
+        lengths.append(sys._getframe(1).f_code.co_name)
+        return stock(*args)
+
+    inductor_dedup.install(strict=True, disable=disable)
+    monkeypatch.setattr(torch._prims_common, "compute_required_storage_length", length)
+    run_case(CASES["dynamic_shapes"](device))
+    assert ("clone_preserve_strides" in lengths) == cloned
 
 
 @pytest.mark.parametrize(("disable", "retraced"), [((), False), ("decompose", True)])

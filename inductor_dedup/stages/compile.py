@@ -27,7 +27,7 @@ from ..seams.config import cache_scope
 from ..seams.loading import Kernel, Loader, Origin
 from ..seams.patching import Patches
 from ..store.builds import Turn, take_turn
-from ..store.claims import POLL_SECONDS
+from ..store.claims import POLL_SECONDS, holds_enough
 from ..store.tree import Tree
 from .context import Context
 
@@ -82,14 +82,14 @@ class Compile:
     def _job(self, kernel: Kernel, config: Fields) -> Job | None:
         """The job that builds a config, submitted now unless it is running or in the cache.
 
-        There is none yet if another process is building it.
+        There is none yet if another process is building it, or enough jobs are waiting.
         """
         assert kernel.origin is not None
         job = self._jobs.get(key := _job_key(kernel.origin, config))
         entry = job.result() if job is not None and job.done() else None
         if job is not None and (entry is None or entry.is_dir()):
             return job
-        if (turn := self._turn(kernel.origin, config)) is None:
+        if holds_enough() or (turn := self._turn(kernel.origin, config)) is None:
             return None
         try:
             job = pool.build(kernel.only(config), turn.end, keep=len(kernel.wanted) == 1)
@@ -119,9 +119,11 @@ class Compile:
     def _start_module(self, origin: Origin) -> None:
         for kernel in origin.siblings:
             if kernel.origin and not kernel.origin.started:
-                kernel.origin.started = True
                 for config in kernel.wanted:
+                    if holds_enough():
+                        return  # the next kernel to be defined or loaded goes on from here
                     self._job(kernel, config)
+                kernel.origin.started = True
 
     def _defined(self, kernel: Kernel) -> None:
         with self._guard():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..fingerprint import source_of
-from ..seams import cache_keys, decomposition, definitions, dynamo
+from ..seams import cache_keys, decomposition, definitions, dynamo, fake_clones
 from ..seams.declarations import jit_function
 from ..seams.patching import Patches
 from .context import Context
@@ -23,8 +23,10 @@ def grids(context: Context, patches: Patches) -> None:
 
 
 def decompose(context: Context, patches: Patches) -> None:
-    """Skip the post-grad retrace of launches that clone nothing."""
-    decomposition.rewrite_directly(patches, context.enabled, context.guard("decompose"))
+    """Cut the tracing of a launch's clones, and the retrace of launches that end up with none."""
+    guard = context.guard("decompose")
+    fake_clones.allocate_directly(patches, context.enabled, guard)
+    decomposition.rewrite_directly(patches, context.enabled, guard)
 
 
 def aot_key(context: Context, patches: Patches) -> None:

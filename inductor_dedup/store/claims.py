@@ -19,6 +19,7 @@ from .. import forking
 from .files import touch
 
 POLL_SECONDS = 0.01
+MOST_HELD = 128  # each is an open file, and a process may be allowed as few as 1,024
 
 _held: weakref.WeakSet[Claim] = weakref.WeakSet()
 _held_lock = forking.Lock()
@@ -55,6 +56,11 @@ class Claim:
 
     def __exit__(self, *exception: object) -> None:
         self.release()
+
+
+def holds_enough() -> bool:
+    """Whether this process should finish some of its work before it claims more."""
+    return len(_held) >= MOST_HELD
 
 
 def _open(path: Path) -> BinaryIO:
