@@ -16,6 +16,7 @@ from torch._inductor.graph import GraphLowering
 
 import inductor_dedup
 from inductor_dedup import testing
+from inductor_dedup.store import claims
 
 TUNED = triton.autotune(blocks(8, 16, 32, 64), key=["n"])(scale)
 
@@ -75,6 +76,19 @@ def in_worker(seen):
 def test_each_config_is_one_job_submitted_at_definition(device, installed, workers, jobs):
     assert in_worker(run(device, 50, 70, 90)) == [True] * 4
     assert jobs == [(1, True)] * 4 + [(4, False)] * 3
+
+
+def test_waiting_jobs_hold_a_bounded_number_of_files(device, installed, workers, monkeypatch):
+    held, stock = [], claims.Claim.__init__
+
+    def claiming(*args):
+        stock(*args)
+        held.append(len(claims._held))
+
+    monkeypatch.setattr(claims, "MOST_HELD", 2)
+    monkeypatch.setattr(claims.Claim, "__init__", claiming)
+    assert in_worker(run(device, 50, 64)) == [True] * 8
+    assert (len(held), max(held)) == (8, 2)
 
 
 def test_without_the_stage_each_kernel_is_one_job(device, workers, jobs):

@@ -147,8 +147,8 @@ def written_views(device):
         tl.store(x, tl.load(x) + 100.0)
 
     def views(y):
-        gaps = y[:, :2] if TORCH >= (2, 15) else y[:2]  # earlier, stock reads out of bounds
-        offset = y[1:] if TORCH >= (2, 11) else y  # earlier, its scatter fails on the stand-in
+        gaps = y[:, :2] if TORCH >= (2, 15) else y  # earlier, stock gets it wrong
+        offset = y[1:] if TORCH >= (2, 11) else y  # earlier, stock fails on the stand-in
         return y.t(), offset, gaps, y
 
     def fn(x):
