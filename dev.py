@@ -70,6 +70,9 @@ def main() -> None:
     parser.add_argument("task", choices=["test", "benchmark", "hosts", "lint", "package"])
     parser.add_argument("--torch", default=DEFAULT_TORCH)
     options, rest = parser.parse_known_args()
+    # Tests and samples start many processes, and each would otherwise compile torch's source.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(ROOT / ".venv" / "bytecode")
     if options.task == "hosts":
         for host in HOSTS:
             python = environment(host, "test", "--prerelease", "allow")

@@ -20,6 +20,7 @@ from inductor_dedup import testing
 from inductor_dedup.seams import autotuner
 from inductor_dedup.stages import compile as compile_stage
 from inductor_dedup.store.claims import try_claim
+from inductor_dedup.store.eviction import clean
 from inductor_dedup.store.records import Store
 from inductor_dedup.store.tree import Tree
 
@@ -64,6 +65,15 @@ def test_ranks_with_workers_and_a_managed_tree(tmp_path):
 def root(tmp_path):
     inductor_dedup.install(strict=True, cache_dir=tmp_path / "root")
     return tmp_path / "root"
+
+
+def test_clean_removes_what_ranks_leave(root, device, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    run(BY_SIZE, ramp(100, device))
+    (root / ".builds" / f"{'0' * 32}.0.lock").touch()  # of a rank that was killed
+    assert len(list((root / ".builds").iterdir())) == 4
+    clean(Tree(root), max_bytes=None, max_seconds=-1, dry_run=False)
+    assert list((root / ".builds").iterdir()) == []
 
 
 @contextlib.contextmanager
@@ -120,6 +130,13 @@ def test_stall_seconds_is_how_long_a_rank_is_waited_for(root, device, monkeypatc
     inductor_dedup.install(stall_seconds=0)
     with rank_holding_the_first_turn(monkeypatch, when_refused=lambda *_: pytest.fail("it waited")):
         assert run(BY_SIZE, ramp(100, device)).built("scale") == 3
+
+
+@pytest.mark.parametrize("value", ["-1", "nan", "inf", "1m"])
+def test_a_bad_stall_time_is_an_error(value, monkeypatch):
+    monkeypatch.setenv("INDUCTOR_DEDUP_STALL_SECONDS", value)
+    with pytest.raises(inductor_dedup.SettingsError, match="STALL_SECONDS must be a number"):
+        inductor_dedup.install()
 
 
 def test_one_waiter_takes_over_and_a_holder_that_makes_progress_keeps_its_turn(tmp_path):
