@@ -32,7 +32,7 @@ setup(
             "fla-core==0.4.0",
         ],
         "test": ["pytest", "pytest-xdist", "expecttest", "setuptools", "tlparse", "redis"],
-        "test-models": ["transformers==4.57.*"],  # the last that liger-kernel 0.6.4 patches
+        "test-models": ["transformers==4.57.*"],  # vLLM and SGLang pin their own
         "lint": ["ruff", "mypy"],
     },
 )
