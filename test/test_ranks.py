@@ -47,12 +47,14 @@ def test_four_ranks_build_one_ranks_cubins_and_adopt_one_winner(tmp_path, device
     assert len(set(ranks["winner"])) == 1
 
 
+@pytest.mark.slow
 def test_without_the_stages_each_rank_is_on_its_own(tmp_path):
     ranks = torchrun(2, tmp_path, INDUCTOR_DEDUP_DISABLE="compile,tune")
     assert sum(ranks["cubins"]) > ONE_RANKS_CUBINS
     assert ranks["winner"] == [8, 16]
 
 
+@pytest.mark.slow
 def test_ranks_with_workers_and_a_managed_tree(tmp_path):
     root = tmp_path / "root"
     variables = {"INDUCTOR_DEDUP_CACHE_DIR": str(root), "TORCHINDUCTOR_COMPILE_THREADS": "2"}

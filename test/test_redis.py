@@ -57,7 +57,7 @@ def our_names(server):
     return server.keys("*inductor-dedup*")
 
 
-@pytest.mark.parametrize("threads", ["1", "2"])
+@pytest.mark.parametrize("threads", ["1", pytest.param("2", marks=pytest.mark.slow)])
 def test_a_second_machine_builds_and_tunes_nothing(threads, binaries_too, tmp_path):
     def machine(name, index):
         (tmp_path / name).mkdir()

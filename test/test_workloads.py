@@ -131,6 +131,7 @@ def test_the_agreement_check_can_fail():
     assert relative_error([x, x * torch.nan], [x, x]) > TOLERANCE
 
 
+@pytest.mark.slow
 def test_the_timing_script(tmp_path):
     script, results = ROOT / "benchmarks" / "cold_compile.py", tmp_path / "results.json"
     command = [sys.executable, script, "liger:stock,dedup", "--layers=1", "--json", results]
