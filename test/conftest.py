@@ -4,6 +4,7 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # tests of the pool
 
 import pytest
 import torch
+from torch._inductor import async_compile
 from torch._inductor.utils import clear_caches
 
 import inductor_dedup
@@ -56,3 +57,23 @@ def no_cubins(tmp_path, monkeypatch):
 @pytest.fixture
 def installed():
     inductor_dedup.install(strict=True)
+
+
+@pytest.fixture
+def root(tmp_path):
+    inductor_dedup.install(strict=True, cache_dir=tmp_path / "tree")
+    return tmp_path / "tree"
+
+
+@pytest.fixture(scope="module")
+def started_pool():
+    with torch._inductor.config.patch(compile_threads=2):
+        async_compile.AsyncCompile.wait_pool_ready()
+    yield
+    async_compile.shutdown_compile_workers()
+
+
+@pytest.fixture
+def workers(started_pool, no_cubins):
+    with torch._inductor.config.patch(compile_threads=2):
+        yield

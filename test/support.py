@@ -64,7 +64,8 @@ def child_environment(extra):
     return {**os.environ, "PYTHONPATH": path, **extra}
 
 
-def _finish(command, env):
+def finish(command, env):
+    """Runs a command that must succeed, with this checkout on its path."""
     environment = child_environment(env or {})
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -75,10 +76,10 @@ def python(code, *, env=None, folder):
     """Runs `code` from a file in a new process, and returns what it printed."""
     script = Path(folder, "script.py")
     script.write_text(textwrap.dedent(code))
-    return _finish([sys.executable, script], env)
+    return finish([sys.executable, script], env)
 
 
 def program(name, *arguments, env=None):
     """Runs one of `programs/` in a new process, and returns the JSON on its last line."""
-    done = _finish([sys.executable, PROGRAMS / f"{name}.py", *map(str, arguments)], env)
+    done = finish([sys.executable, PROGRAMS / f"{name}.py", *map(str, arguments)], env)
     return json.loads(done.stdout.splitlines()[-1])

@@ -21,20 +21,6 @@ from inductor_dedup.store import claims
 TUNED = triton.autotune(blocks(8, 16, 32, 64), key=["n"])(scale)
 
 
-@pytest.fixture(scope="module")
-def started_pool():
-    with torch._inductor.config.patch(compile_threads=2):
-        AsyncCompile.wait_pool_ready()
-    yield
-    async_compile.shutdown_compile_workers()
-
-
-@pytest.fixture
-def workers(started_pool, no_cubins):
-    with torch._inductor.config.patch(compile_threads=2):
-        yield
-
-
 @pytest.fixture
 def jobs(monkeypatch):
     """For each job that holds `scale`: its number of configs, and whether codegen was running."""

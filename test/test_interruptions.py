@@ -15,7 +15,6 @@ import pytest
 import torch
 from cases import ramp
 from support import ROOT, restart
-from test_compile import started_pool, workers  # noqa: F401
 from test_ranks import rank_holding_the_first_turn
 from test_tune import BY_SIZE, run, winner
 from torch._inductor.compile_worker.subproc_pool import SubprocPool
@@ -28,12 +27,6 @@ from inductor_dedup.store.records import Store
 from inductor_dedup.store.tree import Tree
 
 PACKAGE = str(ROOT / "inductor_dedup")
-
-
-@pytest.fixture
-def root(tmp_path):
-    inductor_dedup.install(strict=True, cache_dir=tmp_path / "root")
-    return tmp_path / "root"
 
 
 def killed_at(step, action):
@@ -98,7 +91,7 @@ def test_a_kill_at_any_line_of_a_copy_between_ranks(root, device, tmp_path):
     assert outcomes == {False, True}
 
 
-def test_a_dead_worker_costs_only_its_job(device, installed, workers, monkeypatch):  # noqa: F811
+def test_a_dead_worker_costs_only_its_job(device, installed, workers, monkeypatch):
     stock, earlier, killed = SubprocPool.submit, [], []
 
     def submit(subprocesses, job, *args, **kwargs):

@@ -12,7 +12,7 @@ import time
 import pytest
 import torch
 from cases import ramp
-from support import PROGRAMS, child_environment, restart
+from support import PROGRAMS, child_environment, finish, restart
 from test_tune import BY_SIZE, run, winner
 
 import inductor_dedup
@@ -28,13 +28,10 @@ ONE_RANKS_CUBINS = 5  # four configs and a plain launch
 
 
 def torchrun(ranks, folder, **variables):
-    environment = child_environment(variables)
-    del environment["TRITON_CACHE_DIR"]  # so that Inductor gives each device a cache of its own
+    del os.environ["TRITON_CACHE_DIR"]  # so that Inductor gives each device a cache of its own
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*launcher, *loopback, PROGRAMS / "rank.py", folder]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-3000:]
+    finish([*launcher, *loopback, PROGRAMS / "rank.py", folder], variables)
     results = [json.loads((folder / f"result.{rank}").read_text()) for rank in range(ranks)]
     return {name: [result[name] for result in results] for name in results[0]}
 
@@ -61,12 +58,6 @@ def test_ranks_with_workers_and_a_managed_tree(tmp_path):
     ranks = torchrun(2, tmp_path, **variables)
     assert (sum(ranks["cubins"]), len(set(ranks["winner"]))) == (ONE_RANKS_CUBINS, 1)
     assert list((root / ".builds").glob("*.lock")) == []
-
-
-@pytest.fixture
-def root(tmp_path):
-    inductor_dedup.install(strict=True, cache_dir=tmp_path / "root")
-    return tmp_path / "root"
 
 
 def test_clean_removes_what_ranks_leave(root, device, monkeypatch):

@@ -60,12 +60,6 @@ def record_files(root):
 
 
 @pytest.fixture
-def root(tmp_path):
-    inductor_dedup.install(strict=True, cache_dir=tmp_path / "tree")
-    return tmp_path / "tree"
-
-
-@pytest.fixture
 def record(root, device):
     """The file left by one run in which 32 won. Inductor's own caches are gone."""
     run(device)

@@ -73,14 +73,10 @@ class Site:
         return Declaration(None, *kept)
 
     @functools.cached_property
-    def config_dicts(self) -> list[dict[str, Any]]:
+    def configs(self) -> tuple[Fields, ...]:
         """The configs as Inductor emits them."""
         to_dict = find("torch._inductor.runtime.triton_heuristics:config_to_dict")
-        return [to_dict(config) for config in self.arguments["configs"]]
-
-    @functools.cached_property
-    def configs(self) -> tuple[Fields, ...]:
-        return tuple(map(config_fields, self.config_dicts))
+        return tuple(config_fields(to_dict(config)) for config in self.arguments["configs"])
 
     @functools.cached_property
     def epilogue(self) -> str:

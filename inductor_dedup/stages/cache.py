@@ -14,10 +14,8 @@ from ..seams.patching import Patches
 from ..store.tree import Tree
 from .context import Context
 
-_BACKEND, _STOCK_BACKEND = (
-    "TRITON_REMOTE_CACHE_BACKEND",
-    "triton.runtime.cache:RedisRemoteCacheBackend",
-)
+_BACKEND = "TRITON_REMOTE_CACHE_BACKEND"
+_STOCK_BACKEND = "triton.runtime.cache:RedisRemoteCacheBackend"
 
 
 def _set_variable(patches: Patches, name: str, ours: str) -> None:

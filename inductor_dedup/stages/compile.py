@@ -138,8 +138,9 @@ class Compile:
         if origin is None:  # a cached graph brings its binaries along
             return load(kernel)
         with self._guard():
-            here = pool.binaries_are_cached() and not (pool.usable() and pool.ready())
-            if pool.usable() and not here:
+            if not (pool.usable() and pool.ready()):
+                here = pool.binaries_are_cached()
+            else:
                 origin.started = True
                 self._finish(kernel, kernel.wanted)
                 self._launcher(origin).join()

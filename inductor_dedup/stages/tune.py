@@ -107,7 +107,7 @@ class Tune:
         with self._guard():
             ran = {autotuner.config_of(each): each for each, ms in timings.items() if ms < math.inf}
             record = _record(key, timings, tuning)
-            winner = self._winners.offer(record, list(ran), remote=tuning.remote)
+            winner = self._winners.offer(record, list(ran), remote=remote)
             if winner != record.winner:  # another process was first
                 return {ran[winner]: timings[ran[winner]]}
         return timings
