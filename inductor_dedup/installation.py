@@ -11,6 +11,7 @@ from .faults import Faults
 from .ledger import Ledger
 from .reports import Report
 from .seams import config, vllm
+from .seams.imports import leaving_cuda_alone
 from .seams.patching import Patches
 from .settings import STAGES, Settings
 
@@ -93,6 +94,7 @@ class Installation:
             for name, state in self._states.items()
         }
 
+    @leaving_cuda_alone()
     def _attach(self, *, quietly: bool = False) -> None:
         disabled, self._saw_vllm = self.settings.disable, vllm.is_imported()
         wanted = [name for name in STAGES if not {name, _STAGES[name][1]} & disabled]

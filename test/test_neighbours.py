@@ -83,6 +83,35 @@ def test_a_child_forked_while_our_locks_are_held_compiles(tmp_path):
     assert python(code, folder=tmp_path).stdout.splitlines() == ["[1] 2 True", "[1] 0 True"]
 
 
+@pytest.mark.parametrize("variable", [{}, {"PYTORCH_NVML_BASED_CUDA_CHECK": "0"}])
+def test_install_does_not_start_the_cuda_driver(variable, tmp_path):
+    code = """
+        import os, torch, inductor_dedup
+        calls, before = [], os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK")
+        torch.cuda._device_count_nvml = lambda: 1
+        for name in ("_cuda_getDeviceCount", "_cuda_init"):
+            setattr(torch._C, name, lambda name=name: calls.append(name) or 1)
+        inductor_dedup.install(strict=True)
+        inductor_dedup.report()
+        print(calls, os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") == before)
+        torch.cuda.is_available()
+        print(calls)
+    """
+    lines = python(code, env=variable, folder=tmp_path).stdout.splitlines()
+    assert lines == ["[] True", "['_cuda_getDeviceCount']"]
+
+
+@pytest.mark.gpu
+def test_devices_can_be_chosen_after_install(tmp_path):
+    code = """
+        import os, torch, inductor_dedup
+        inductor_dedup.install(strict=True)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        print(torch.cuda.is_available())
+    """
+    assert python(code, folder=tmp_path).stdout.split() == ["False"]
+
+
 def everything_we_wrap():
     paths, stock = [], Patches.wrap
     with pytest.MonkeyPatch.context() as patch:
