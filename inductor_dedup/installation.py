@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _STAGES = {
     "cdiv": ("trace:cdiv", None),
     "grids": ("trace:grids", None),
+    "views": ("trace:views", None),
     "aot_key": ("trace:aot_key", None),
     "decompose": ("trace:decompose", None),
     "analyse": ("analyse:Analyse", None),

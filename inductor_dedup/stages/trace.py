@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..fingerprint import source_of
-from ..seams import cache_keys, decomposition, definitions, dynamo, fake_clones
+from ..seams import cache_keys, decomposition, definitions, dynamo, fake_clones, fake_views
 from ..seams.declarations import jit_function
 from ..seams.patching import Patches
 from .context import Context
@@ -20,6 +20,11 @@ def grids(context: Context, patches: Patches) -> None:
     """Trace a grid function once for a launch, not for each config, and print each size once."""
     dynamo.compute_grids(patches, context.enabled, context.guard("grids"))
     definitions.memoise_grid_printing(patches, context.enabled, context.memo())
+
+
+def views(context: Context, patches: Patches) -> None:
+    """Cut the symbolic arithmetic in the views of dynamic size that surround a launch."""
+    fake_views.restride_directly(patches, context.enabled, context.guard("views"))
 
 
 def decompose(context: Context, patches: Patches) -> None:

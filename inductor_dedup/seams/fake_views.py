@@ -1,0 +1,90 @@
+"""Views of symbolic size that the fake-tensor cache already knows.
+
+A kernel's wrapper reshapes its arguments, and each launch that writes a view has it made again.
+For every one, stock sizes a new tensor and then points it at the base's storage, and both steps
+do symbolic arithmetic. Restriding the base gives the same tensor.
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .declarations import LAUNCH, LAUNCH_PARAMETERS
+from .patching import Guard, Patches, find
+
+_FAKES = "torch._subclasses.fake_tensor"
+_FROM_CACHE = f"{_FAKES}:FakeTensorMode._get_output_tensor_from_cache_entry"
+
+
+def _note_launches(patches: Patches, guard: Guard) -> weakref.WeakSet[Any]:
+    """The shape environments, one for each compile, in which a user kernel has been traced."""
+    tracing, seen = find("torch._guards:TracingContext.try_get"), weakref.WeakSet[Any]()
+
+    def launch(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with guard():
+            mode = getattr(tracing(), "fake_mode", None)
+            if mode is not None and mode.shape_env is not None:
+                seen.add(mode.shape_env)
+        return original(*args, **kwargs)
+
+    patches.wrap(LAUNCH, launch, *LAUNCH_PARAMETERS)
+    return seen
+
+
+def restride_directly(patches: Patches, enabled: Callable[[], bool], guard: Guard) -> None:
+    """Answer in one step for plain views, in compiles that launch a user kernel."""
+    code = getattr(inspect.unwrap(find(_FROM_CACHE)), "__code__", None)
+    if code and "as_strided" in code.co_names:
+        return  # this torch does so itself
+    fake = find(f"{_FAKES}:FakeTensor")
+    as_meta = find(f"{_FAKES}:in_kernel_invocation_manager")
+    stub = find("torch._subclasses._fake_tensor_utils:_SymIntOutputStub")
+    is_kind = find("torch.utils._sympy.symbol:symbol_is_type")
+    input_size = find("torch.utils._sympy.symbol:SymT.SIZE")
+    launching = _note_launches(patches, guard)
+
+    def is_plain(base: Any, view: Any) -> bool:
+        return (
+            type(base) is fake
+            and isinstance(base.untyped_storage().size(), torch.SymInt)  # stock grows a freed one
+            and (view.dtype, view.layout) == (base.dtype, torch.strided)
+            and not (base.requires_grad or base.is_conj() or base.is_neg())
+            and not (view.requires_grad or view.is_conj or view.is_neg)
+        )
+
+    def applies(mode: Any, state: Any) -> bool:
+        return (
+            state.shape_env is mode.shape_env
+            and mode.shape_env in launching
+            and bool(state.known_symbols)
+            and all(is_kind(symbol, input_size) for symbol in state.known_symbols)  # not of data
+            and enabled()
+        )
+
+    def restride(mode: Any, state: Any, entry: Any, key: Any, *rest: Any) -> Any:
+        if entry.view_idx is None or not applies(mode, state):
+            return None
+        base, view = rest[-1][entry.view_idx], entry.metadata  # the op's arguments come last
+        if not is_plain(base, view):
+            return None
+        sizes, strides, (offset,) = (
+            [v.extract(key, mode.shape_env) if type(v) is stub else v for v in values]
+            for values in (view.shape, view.stride, [view.storage_offset])
+        )
+        with as_meta(mode), mode.shape_env.suppress_guards():
+            meta = torch.as_strided(base, sizes, strides, offset)
+        return fake(mode, meta, view.device)
+
+    def from_cache(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if launching and not kwargs:
+            with guard():
+                if (answer := restride(*args)) is not None:
+                    return answer
+        return original(*args, **kwargs)
+
+    patches.wrap(_FROM_CACHE, from_cache, "self", "state", "entry", "key")

@@ -1,0 +1,164 @@
+"""The `views` stage makes the fake tensors that stock makes, without sizing their storage."""
+
+import random
+import re
+
+import pytest
+import torch
+from cases import Case, launch, ramp, scale
+from support import FLAG, TORCH, run_case, stable, start_cold
+from torch._inductor import compile_fx
+from torch._subclasses import FakeTensor
+
+import inductor_dedup
+from inductor_dedup import FallbackWarning
+from inductor_dedup.seams import fake_views
+
+DYNAMIC = {"fullgraph": True, "dynamic": True}
+VIEWS = [
+    lambda x: x.transpose(0, -1),
+    lambda x: x.unsqueeze(1),
+    lambda x: x[1:] if x.shape[0] > 2 else x,
+    lambda x: x[..., ::2],
+    lambda x: x.expand(2, *x.shape),
+    lambda x: x.unsqueeze(0).expand(3, *x.shape)[2],
+    lambda x: x.flatten(),
+    lambda x: x.unsqueeze(0).expand(2, *x.shape).unbind(0)[1],
+    lambda x: x.view(torch.int32).view(torch.float32),
+    lambda x: x.detach(),
+]
+stock_sizes_storage = pytest.mark.skipif(TORCH >= (2, 16), reason="stock restrides too")
+
+
+def layers(views, double):
+    def fn(x):
+        outs = []
+        for _ in range(3):  # the later ones come from the fake-tensor cache
+            x = y = double(x)
+            for view in views:
+                y = view(y)
+            outs += [y, double(y.contiguous())]
+        return outs
+
+    return fn
+
+
+def by_kernel(x):
+    return launch(scale, x, 2.0)
+
+
+def viewing(views, device, double=by_kernel):
+    inputs = [(ramp(rows * 8, device).view(rows, 8).clone(),) for rows in (10, 14)]
+    return Case(layers(views, double), layers(views, lambda x: x * 2), inputs, None, DYNAMIC)
+
+
+def facts(value):
+    if not isinstance(value, FakeTensor):
+        return None
+    keys = torch._C._dispatch_key_set(value)
+    return str((value.shape, value.stride(), value.storage_offset(), value.dtype, keys))
+
+
+def compiled(case):
+    """What Inductor is given, down to which tensors share storage, and what it makes of that."""
+    graphs, stock = [], compile_fx.fx_codegen_and_compile
+
+    def watch(gm, *args, **kwargs):
+        values, storages = [node.meta.get("val") for node in gm.graph.nodes], {}
+        tensors = [value for value in values if isinstance(value, FakeTensor)]
+        aliases = [storages.setdefault(t.untyped_storage()._cdata, len(storages)) for t in tensors]
+        text = re.sub(r"_idx = \d+", "", gm.code)
+        result = stock(gm, *args, **kwargs)
+        guards = {str(guard.expr) for guard in tensors[0].fake_mode.shape_env.guards}
+        graphs.append((text, list(map(facts, values)), aliases, guards))
+        return result
+
+    start_cold()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compile_fx, "fx_codegen_and_compile", watch)
+        modules = run_case(case).modules
+    assert graphs
+    return graphs, list(map(stable, modules))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_graphs_guards_and_code_are_unchanged(seed, device):
+    case = viewing(random.Random(seed).sample(VIEWS, 4), device)
+    with torch.inference_mode(seed % 2 == 1):
+        inductor_dedup.install(strict=True, disable="views")
+        without = compiled(case)
+        inductor_dedup.install(disable=())
+        assert compiled(case) == without
+
+
+@pytest.fixture
+def sized(monkeypatch):
+    """The views of symbolic size whose storage stock has worked out."""
+    views, stock = [], torch.Tensor.set_
+
+    def set_(tensor, *args):
+        if len(args) == 4 and any(isinstance(size, torch.SymInt) for size in args[2]):
+            views.append(args[2])
+        return stock(tensor, *args)
+
+    monkeypatch.setattr(torch.Tensor, "set_", set_)
+    return views
+
+
+@stock_sizes_storage
+@pytest.mark.parametrize(
+    ("disable", "flag", "double", "restrided"),
+    [
+        ((), True, by_kernel, True),
+        ("views", True, by_kernel, False),
+        ((), False, by_kernel, False),
+        ((), True, lambda x: x * 2, False),
+    ],
+)
+def test_where_it_applies(disable, flag, double, restrided, device, sized):
+    inductor_dedup.install(strict=True, disable=disable)
+    with torch._inductor.config.patch({FLAG: flag}):
+        run_case(viewing(VIEWS[:2], device, double))
+    assert (sized == []) == restrided
+
+
+@stock_sizes_storage
+def test_sizes_that_depend_on_data_are_left_to_stock(device, installed, sized):
+    def fn(x):
+        kept = by_kernel(x).nonzero()
+        return kept.t() + kept.t()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        x = ramp(80, device).view(10, 8).clone()
+        got = torch.compile(fn, backend="aot_eager_decomp_partition", **DYNAMIC)(x)
+    torch.testing.assert_close(got, 2 * x.nonzero().t())
+    assert sized
+
+
+@stock_sizes_storage
+def test_a_fault_warns_once_and_stock_makes_the_views(device, monkeypatch, sized):
+    inductor_dedup.install()
+    monkeypatch.setattr(fake_views, "torch", None)
+    with pytest.warns(FallbackWarning, match="views fell back") as caught:
+        run_case(viewing(VIEWS[:2], device))
+    assert [warning.category for warning in caught].count(FallbackWarning) == 1
+    assert sized
+
+
+@stock_sizes_storage
+def test_a_view_of_freed_storage_is_stocks(device, installed):
+    def backend(gm, inputs):
+        x = next(v for n in gm.graph.nodes if facts(v := n.meta.get("example_value")))
+        with x.fake_mode:
+            for _ in range(2):
+                (base := x + 1).untyped_storage().resize_(0)  # as FSDP does
+                view = base.unsqueeze(0)
+                views.append((facts(view), str(view.untyped_storage().size())))
+        return gm
+
+    views = []
+    for flag in (True, False):
+        start_cold()
+        with torch._inductor.config.patch({FLAG: flag}):
+            run_case(viewing([], device), backend=backend)
+    assert views[:2] == views[2:] != []
