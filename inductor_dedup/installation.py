@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 _STAGES = {
     "cdiv": ("trace:cdiv", None),
     "grids": ("trace:grids", None),
-    "views": ("trace:views", None),
+    "shapes": ("trace:shapes", None),
+    "gc": ("trace:gc", None),
     "aot_key": ("trace:aot_key", None),
     "decompose": ("trace:decompose", None),
     "analyse": ("analyse:Analyse", None),

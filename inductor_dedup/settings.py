@@ -12,7 +12,7 @@ from typing import Any
 
 from .errors import SettingsError
 
-TRACE_STAGES = ("cdiv", "grids", "views", "aot_key", "decompose")
+TRACE_STAGES = ("cdiv", "grids", "shapes", "gc", "aot_key", "decompose")
 STAGES = (*TRACE_STAGES, "analyse", "define", "tune", "compile")
 
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")

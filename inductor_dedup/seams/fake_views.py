@@ -8,35 +8,18 @@ do symbolic arithmetic. Restriding the base gives the same tensor.
 from __future__ import annotations
 
 import inspect
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .declarations import LAUNCH, LAUNCH_PARAMETERS
 from .patching import Guard, Patches, find
+from .shape_envs import Launching
 
 _FAKES = "torch._subclasses.fake_tensor"
 _FROM_CACHE = f"{_FAKES}:FakeTensorMode._get_output_tensor_from_cache_entry"
 
 
-def _note_launches(patches: Patches, guard: Guard) -> weakref.WeakSet[Any]:
-    """The shape environments, one for each compile, in which a user kernel has been traced."""
-    tracing, seen = find("torch._guards:TracingContext.try_get"), weakref.WeakSet[Any]()
-
-    def launch(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with guard():
-            mode = getattr(tracing(), "fake_mode", None)
-            if mode is not None and mode.shape_env is not None:
-                seen.add(mode.shape_env)
-        return original(*args, **kwargs)
-
-    patches.wrap(LAUNCH, launch, *LAUNCH_PARAMETERS)
-    return seen
-
-
-def restride_directly(patches: Patches, enabled: Callable[[], bool], guard: Guard) -> None:
+def restride_directly(patches: Patches, launching: Launching, guard: Guard) -> None:
     """Answer in one step for plain views, in compiles that launch a user kernel."""
     code = getattr(inspect.unwrap(find(_FROM_CACHE)), "__code__", None)
     if code and "as_strided" in code.co_names:
@@ -46,7 +29,6 @@ def restride_directly(patches: Patches, enabled: Callable[[], bool], guard: Guar
     stub = find("torch._subclasses._fake_tensor_utils:_SymIntOutputStub")
     is_kind = find("torch.utils._sympy.symbol:symbol_is_type")
     input_size = find("torch.utils._sympy.symbol:SymT.SIZE")
-    launching = _note_launches(patches, guard)
 
     def is_plain(base: Any, view: Any) -> bool:
         return (
@@ -59,11 +41,10 @@ def restride_directly(patches: Patches, enabled: Callable[[], bool], guard: Guar
 
     def applies(mode: Any, state: Any) -> bool:
         return (
-            state.shape_env is mode.shape_env
+            bool(state.known_symbols)
+            and state.shape_env is mode.shape_env
             and mode.shape_env in launching
-            and bool(state.known_symbols)
             and all(is_kind(symbol, input_size) for symbol in state.known_symbols)  # not of data
-            and enabled()
         )
 
     def restride(mode: Any, state: Any, entry: Any, key: Any, *rest: Any) -> Any:

@@ -5,7 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from ..fingerprint import source_of
-from ..seams import cache_keys, decomposition, definitions, dynamo, fake_clones, fake_views
+from ..seams import (
+    cache_keys,
+    collector,
+    decomposition,
+    definitions,
+    dynamo,
+    fake_clones,
+    fake_views,
+    shape_envs,
+    sym_arithmetic,
+)
 from ..seams.declarations import jit_function
 from ..seams.patching import Patches
 from .context import Context
@@ -22,9 +32,24 @@ def grids(context: Context, patches: Patches) -> None:
     definitions.memoise_grid_printing(patches, context.enabled, context.memo())
 
 
-def views(context: Context, patches: Patches) -> None:
-    """Cut the symbolic arithmetic in the views of dynamic size that surround a launch."""
-    fake_views.restride_directly(patches, context.enabled, context.guard("views"))
+def shapes(context: Context, patches: Patches) -> None:
+    """Cut the work on dynamic sizes that the Python around each launch repeats."""
+    guard = context.guard("shapes")
+    launching = shape_envs.watch_launches(patches, context.enabled, guard)
+    fake_views.restride_directly(patches, launching, guard)
+    sym_arithmetic.memoise(patches, launching, guard)
+
+
+def gc(context: Context, patches: Patches) -> None:
+    """Put off full garbage collections while a graph with launches is being compiled."""
+    guard = context.guard("gc")
+
+    def applies(gm: Any) -> bool:
+        with guard():
+            return context.enabled() and bool(cache_keys.launched_kernels(gm))
+        return False
+
+    collector.defer_full_passes(patches, applies)
 
 
 def decompose(context: Context, patches: Patches) -> None:

@@ -1,5 +1,6 @@
-"""The `views` stage makes the fake tensors that stock makes, without sizing their storage."""
+"""The `shapes` stage gives the fake tensors and sizes that stock gives, with less work."""
 
+import operator
 import random
 import re
 
@@ -9,10 +10,11 @@ from cases import Case, launch, ramp, scale
 from support import FLAG, TORCH, run_case, stable, start_cold
 from torch._inductor import compile_fx
 from torch._subclasses import FakeTensor
+from torch.fx.experimental.sym_node import SymNode
 
 import inductor_dedup
 from inductor_dedup import FallbackWarning
-from inductor_dedup.seams import fake_views
+from inductor_dedup.seams import fake_views, sym_arithmetic
 
 DYNAMIC = {"fullgraph": True, "dynamic": True}
 VIEWS = [
@@ -28,6 +30,7 @@ VIEWS = [
     lambda x: x.detach(),
 ]
 stock_sizes_storage = pytest.mark.skipif(TORCH >= (2, 16), reason="stock restrides too")
+stock_repeats_sums = pytest.mark.skipif(TORCH >= (2, 15), reason="stock memoises too")
 
 
 def layers(views, double):
@@ -85,7 +88,7 @@ def compiled(case):
 def test_graphs_guards_and_code_are_unchanged(seed, device):
     case = viewing(random.Random(seed).sample(VIEWS, 4), device)
     with torch.inference_mode(seed % 2 == 1):
-        inductor_dedup.install(strict=True, disable="views")
+        inductor_dedup.install(strict=True, disable="shapes")
         without = compiled(case)
         inductor_dedup.install(disable=())
         assert compiled(case) == without
@@ -110,7 +113,7 @@ def sized(monkeypatch):
     ("disable", "flag", "double", "restrided"),
     [
         ((), True, by_kernel, True),
-        ("views", True, by_kernel, False),
+        ("shapes", True, by_kernel, False),
         ((), False, by_kernel, False),
         ((), True, lambda x: x * 2, False),
     ],
@@ -139,26 +142,94 @@ def test_sizes_that_depend_on_data_are_left_to_stock(device, installed, sized):
 def test_a_fault_warns_once_and_stock_makes_the_views(device, monkeypatch, sized):
     inductor_dedup.install()
     monkeypatch.setattr(fake_views, "torch", None)
-    with pytest.warns(FallbackWarning, match="views fell back") as caught:
+    with pytest.warns(FallbackWarning, match="shapes fell back") as caught:
         run_case(viewing(VIEWS[:2], device))
     assert [warning.category for warning in caught].count(FallbackWarning) == 1
     assert sized
 
 
-@stock_sizes_storage
-def test_a_view_of_freed_storage_is_stocks(device, installed):
+def while_tracing(probe, device, *, flag=True, double=by_kernel):
+    """What `probe` makes of the model's fake input, once Dynamo has traced the launches."""
+    answers = []
+
     def backend(gm, inputs):
         x = next(v for n in gm.graph.nodes if facts(v := n.meta.get("example_value")))
         with x.fake_mode:
-            for _ in range(2):
-                (base := x + 1).untyped_storage().resize_(0)  # as FSDP does
-                view = base.unsqueeze(0)
-                views.append((facts(view), str(view.untyped_storage().size())))
+            answers.append(probe(x))
         return gm
 
-    views = []
-    for flag in (True, False):
-        start_cold()
-        with torch._inductor.config.patch({FLAG: flag}):
-            run_case(viewing([], device), backend=backend)
-    assert views[:2] == views[2:] != []
+    start_cold()
+    case = viewing([], device, double)
+    with torch._inductor.config.patch({FLAG: flag}):
+        torch.compile(case.fn, backend=backend, **DYNAMIC)(*case.inputs[0])
+    (answer,) = answers
+    return answer
+
+
+@stock_sizes_storage
+def test_a_view_of_freed_storage_is_stocks(device, installed):
+    def view_of_freed(x):
+        (base := x + 1).untyped_storage().resize_(0)  # as FSDP does
+        view = base.unsqueeze(0)
+        return facts(view), str(view.untyped_storage().size())
+
+    def probe(x):
+        return view_of_freed(x), view_of_freed(x)
+
+    assert while_tracing(probe, device) == while_tracing(probe, device, flag=False)
+
+
+@stock_repeats_sums
+@pytest.mark.parametrize(
+    ("disable", "double", "computed"),
+    [((), by_kernel, 1), ("shapes", by_kernel, 3), ((), lambda x: x * 2, 3)],
+)
+def test_a_size_is_worked_out_once(disable, double, computed, device, monkeypatch):
+    def probe(x):
+        calls, stock = [], SymNode._mul
+        monkeypatch.setattr(SymNode, "_mul", lambda *nodes: calls.append(1) or stock(*nodes))
+        products = [x.shape[0] * 37 for _ in range(3)]
+        return len(calls), len({id(p.node) for p in products}), [p.node.hint for p in products]
+
+    inductor_dedup.install(strict=True, disable=disable)
+    assert while_tracing(probe, device, double=double) == (computed, 3, [370] * 3)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_sizes_are_stocks_before_and_after_one_is_specialised(seed, device, installed):
+    arithmetic = [operator.add, operator.sub, operator.mul, torch.sym_min, torch.sym_max]
+    comparisons = [getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")]
+
+    def results(rows, columns):
+        draw, sizes = random.Random(seed), [rows, columns]
+        for _ in range(40):
+            left, right = draw.choice(sizes[:8]), draw.choice([*sizes[:8], 1, 1.0, 2])
+            sizes.append(size := draw.choice(arithmetic)(left, right))
+            for value in (size, draw.choice(comparisons)(left, right)):
+                yield type(value), str(value), getattr(value, "node", None) and value.node.hint
+
+    def probe(x):
+        rows, columns = x.shape
+        before = [*results(rows, columns), *results(rows, columns)]
+        assert rows == columns + 2  # a guard, after which one stands for the other
+        return before, [*results(rows, columns)]
+
+    ours = while_tracing(probe, device)
+    assert ours == while_tracing(probe, device, flag=False)
+    assert ours[0][:80] != ours[1]
+
+
+@stock_repeats_sums
+def test_a_fault_warns_once_and_stock_does_the_sums(device, monkeypatch):
+    class Damaged(dict):
+        def get(self, key):
+            raise RuntimeError("damaged")
+
+    stock = sym_arithmetic.memoise
+    monkeypatch.setattr(
+        sym_arithmetic, "memoise", lambda patches, _, guard: stock(patches, Damaged(a=1), guard)
+    )
+    inductor_dedup.install()
+    with pytest.warns(FallbackWarning, match="shapes fell back") as caught:
+        run_case(viewing(VIEWS[:2], device))
+    assert [warning.category for warning in caught].count(FallbackWarning) == 1
