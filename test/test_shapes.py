@@ -11,6 +11,7 @@ from support import FLAG, TORCH, run_case, stable, start_cold
 from torch._inductor import compile_fx
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.sym_node import SymNode
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
 
 import inductor_dedup
 from inductor_dedup import FallbackWarning
@@ -29,8 +30,7 @@ VIEWS = [
     lambda x: x.view(torch.int32).view(torch.float32),
     lambda x: x.detach(),
 ]
-stock_sizes_storage = pytest.mark.skipif(TORCH >= (2, 16), reason="stock restrides too")
-stock_repeats_sums = pytest.mark.skipif(TORCH >= (2, 15), reason="stock memoises too")
+pytestmark = pytest.mark.skipif(TORCH >= (2, 16), reason="stock takes these short cuts too")
 
 
 def layers(views, double):
@@ -70,10 +70,11 @@ def compiled(case):
         values, storages = [node.meta.get("val") for node in gm.graph.nodes], {}
         tensors = [value for value in values if isinstance(value, FakeTensor)]
         aliases = [storages.setdefault(t.untyped_storage()._cdata, len(storages)) for t in tensors]
+        formats = [str(node.meta.get("tensor_meta")) for node in gm.graph.nodes]
         text = re.sub(r"_idx = \d+", "", gm.code)
         result = stock(gm, *args, **kwargs)
         guards = {str(guard.expr) for guard in tensors[0].fake_mode.shape_env.guards}
-        graphs.append((text, list(map(facts, values)), aliases, guards))
+        graphs.append((text, list(map(facts, values)), aliases, formats, guards))
         return result
 
     start_cold()
@@ -108,7 +109,6 @@ def sized(monkeypatch):
     return views
 
 
-@stock_sizes_storage
 @pytest.mark.parametrize(
     ("disable", "flag", "double", "restrided"),
     [
@@ -125,7 +125,6 @@ def test_where_it_applies(disable, flag, double, restrided, device, sized):
     assert (sized == []) == restrided
 
 
-@stock_sizes_storage
 def test_sizes_that_depend_on_data_are_left_to_stock(device, installed, sized):
     def fn(x):
         kept = by_kernel(x).nonzero()
@@ -138,7 +137,6 @@ def test_sizes_that_depend_on_data_are_left_to_stock(device, installed, sized):
     assert sized
 
 
-@stock_sizes_storage
 def test_a_fault_warns_once_and_stock_makes_the_views(device, monkeypatch, sized):
     inductor_dedup.install()
     monkeypatch.setattr(fake_views, "torch", None)
@@ -166,7 +164,6 @@ def while_tracing(probe, device, *, flag=True, double=by_kernel):
     return answer
 
 
-@stock_sizes_storage
 def test_a_view_of_freed_storage_is_stocks(device, installed):
     def view_of_freed(x):
         (base := x + 1).untyped_storage().resize_(0)  # as FSDP does
@@ -179,7 +176,6 @@ def test_a_view_of_freed_storage_is_stocks(device, installed):
     assert while_tracing(probe, device) == while_tracing(probe, device, flag=False)
 
 
-@stock_repeats_sums
 @pytest.mark.parametrize(
     ("disable", "double", "computed"),
     [((), by_kernel, 1), ("shapes", by_kernel, 3), ((), lambda x: x * 2, 3)],
@@ -193,6 +189,34 @@ def test_a_size_is_worked_out_once(disable, double, computed, device, monkeypatc
 
     inductor_dedup.install(strict=True, disable=disable)
     assert while_tracing(probe, device, double=double) == (computed, 3, [370] * 3)
+
+
+@pytest.mark.parametrize(("disable", "computed"), [((), [True, False]), ("shapes", [True, True])])
+def test_a_layout_is_worked_out_once(disable, computed, device, monkeypatch):
+    def probe(x):
+        calls, stock = [], torch._prims_common.is_contiguous
+        monkeypatch.setattr(
+            torch._prims_common, "is_contiguous", lambda *a, **k: calls.append(1) or stock(*a, **k)
+        )
+        for view in [x[None, None, None] for _ in range(2)]:
+            calls.clear()
+            assert _extract_tensor_metadata(view).memory_format == torch.contiguous_format
+            yield bool(calls)
+
+    inductor_dedup.install(strict=True, disable=disable)
+    assert while_tracing(lambda x: list(probe(x)), device) == computed
+
+
+def test_a_layout_seen_without_guards_still_gets_them_later(device, installed):
+    def probe(x):
+        env, (rows, columns) = x.fake_mode.shape_env, x.shape
+        with env.suppress_guards():
+            dense_by_luck = x.as_strided((rows, columns), (rows - 2, 1))
+            _extract_tensor_metadata(dense_by_luck)
+        before = len(env.guards)
+        return _extract_tensor_metadata(dense_by_luck).memory_format, len(env.guards) - before
+
+    assert while_tracing(probe, device) == while_tracing(probe, device, flag=False)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -219,7 +243,6 @@ def test_sizes_are_stocks_before_and_after_one_is_specialised(seed, device, inst
     assert ours[0][:80] != ours[1]
 
 
-@stock_repeats_sums
 def test_a_fault_warns_once_and_stock_does_the_sums(device, monkeypatch):
     class Damaged(dict):
         def get(self, key):

@@ -7,7 +7,6 @@ do symbolic arithmetic. Restriding the base gives the same tensor.
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch
@@ -21,9 +20,6 @@ _FROM_CACHE = f"{_FAKES}:FakeTensorMode._get_output_tensor_from_cache_entry"
 
 def restride_directly(patches: Patches, launching: Launching, guard: Guard) -> None:
     """Answer in one step for plain views, in compiles that launch a user kernel."""
-    code = getattr(inspect.unwrap(find(_FROM_CACHE)), "__code__", None)
-    if code and "as_strided" in code.co_names:
-        return  # this torch does so itself
     fake = find(f"{_FAKES}:FakeTensor")
     as_meta = find(f"{_FAKES}:in_kernel_invocation_manager")
     stub = find("torch._subclasses._fake_tensor_utils:_SymIntOutputStub")

@@ -7,10 +7,16 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from .declarations import LAUNCH, LAUNCH_PARAMETERS
-from .patching import Guard, Patches, find
+from .patching import Guard, Patches, exists, find
 
 Launching = MutableMapping[Any, dict[Any, Any]]
 """Each such environment, with a memo that ends when it does."""
+MEMO_LIMIT = 4096
+
+
+def stock_memoises() -> bool:
+    """Whether this torch has its own memos for symbolic sizes, and its own short way to a view."""
+    return exists("torch.fx.experimental.symbolic_shapes:ShapeEnv._get_symop_cache")
 
 
 def watch_launches(patches: Patches, enabled: Callable[[], bool], guard: Guard) -> Launching:

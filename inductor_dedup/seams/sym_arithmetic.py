@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from .patching import Guard, Patches, exists, find
-from .shape_envs import Launching
+from .patching import Guard, Patches, find
+from .shape_envs import MEMO_LIMIT, Launching
 
 _NODE = "torch.fx.experimental.sym_node:SymNode"
 # Their results depend on the operands alone. That of `mod`, for one, depends on known ranges.
 _PURE = ("add", "sub", "mul", "sym_min", "sym_max", "eq", "ne", "lt", "le", "gt", "ge")
-_LIMIT = 4096
 
 
 def memoise(patches: Patches, launching: Launching, guard: Guard) -> None:
@@ -18,8 +17,6 @@ def memoise(patches: Patches, launching: Launching, guard: Guard) -> None:
 
     Every call still gets a node of its own, because tracers tell nodes apart by identity.
     """
-    if exists("torch.fx.experimental.symbolic_shapes:ShapeEnv._get_symop_cache"):
-        return  # this torch does so itself
     node = find(_NODE, "expr", "shape_env", "pytype", "hint")
     recording = find("torch.fx.experimental.proxy_tensor:get_proxy_mode")
 
@@ -32,7 +29,9 @@ def memoise(patches: Patches, launching: Launching, guard: Guard) -> None:
         if recording() is not None:
             return None, None  # the step becomes a node of a graph
         sums = left._optimized_summation, right._optimized_summation
-        return memo, (operation, left.expr, right.expr, left._hint, right._hint, sums)
+        # `expr` applies the replacements, and is slow to find that there are none.
+        terms = (left.expr, right.expr) if env.replacements else (left._expr, right._expr)
+        return memo, (operation, terms, left._hint, right._hint, sums)
 
     def compute(original: Any, left: Any, /, other: Any) -> Any:
         if not launching:
@@ -47,7 +46,7 @@ def memoise(patches: Patches, launching: Launching, guard: Guard) -> None:
             with guard():
                 raise
         result = original(left, other)
-        if memo is not None and len(memo) < _LIMIT:
+        if memo is not None and len(memo) < MEMO_LIMIT:
             with guard():
                 memo[key] = result._expr, result.pytype, result._hint, result._optimized_summation
         return result

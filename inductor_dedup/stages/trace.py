@@ -15,6 +15,7 @@ from ..seams import (
     fake_views,
     shape_envs,
     sym_arithmetic,
+    sym_layouts,
 )
 from ..seams.declarations import jit_function
 from ..seams.patching import Patches
@@ -34,10 +35,13 @@ def grids(context: Context, patches: Patches) -> None:
 
 def shapes(context: Context, patches: Patches) -> None:
     """Cut the work on dynamic sizes that the Python around each launch repeats."""
+    if shape_envs.stock_memoises():
+        return
     guard = context.guard("shapes")
     launching = shape_envs.watch_launches(patches, context.enabled, guard)
     fake_views.restride_directly(patches, launching, guard)
     sym_arithmetic.memoise(patches, launching, guard)
+    sym_layouts.memoise(patches, launching, guard)
 
 
 def gc(context: Context, patches: Patches) -> None:
