@@ -198,7 +198,7 @@ def test_a_layout_is_worked_out_once(disable, computed, device, monkeypatch):
         monkeypatch.setattr(
             torch._prims_common, "is_contiguous", lambda *a, **k: calls.append(1) or stock(*a, **k)
         )
-        for view in [x[None, None, None] for _ in range(2)]:
+        for view in [x[None] for _ in range(2)]:
             calls.clear()
             assert _extract_tensor_metadata(view).memory_format == torch.contiguous_format
             yield bool(calls)
