@@ -6,8 +6,9 @@ import threading
 
 import pytest
 import torch
-from cases import STATIC, launch, ramp, scale
+from cases import STATIC, ramp
 from support import FLAG, TORCH
+from test_shapes import by_kernel
 
 import inductor_dedup
 from inductor_dedup.seams.collector import _deferral
@@ -22,10 +23,6 @@ def usual_thresholds():
     gc.set_threshold(*USUAL)
     yield
     gc.set_threshold(*before)
-
-
-def by_kernel(x):
-    return launch(scale, x, 2.0)
 
 
 def compile_and(action, fn, device, **options):

@@ -95,6 +95,20 @@ def test_graphs_guards_and_code_are_unchanged(seed, device):
         assert compiled(case) == without
 
 
+def test_sizes_that_are_equal_only_when_traced_stay_apart(device, installed):
+    def both(double):
+        model = layers(VIEWS[:2], double)
+        return lambda x, y: (model(x), model(y))
+
+    inputs = [
+        tuple(ramp(rows * 8, device).view(rows, 8).clone() for rows in pair)
+        for pair in ((10, 10), (6, 14))
+    ]
+    with torch.fx.experimental._config.patch(use_duck_shape=False):
+        seen = run_case(Case(both(by_kernel), both(lambda x: x * 2), inputs, None, DYNAMIC))
+    assert len(seen.modules) == 1
+
+
 @pytest.fixture
 def sized(monkeypatch):
     """The views of symbolic size whose storage stock has worked out."""

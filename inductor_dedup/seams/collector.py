@@ -9,6 +9,7 @@ from typing import Any
 
 from ..forking import Lock, reset_in_children
 from .patching import Patches, exists
+from .runtime import around_compiles
 
 _RARELY = 1000  # passes over the middle generation between full ones; Python's default is 10
 
@@ -56,11 +57,8 @@ def defer_full_passes(patches: Patches, when: Callable[[Any], bool]) -> None:
     if exists("torch._dynamo.config:gc_gen2_threshold_during_compile"):
         return  # this torch does so itself
 
-    def compiling(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def wanted(*args: Any, **kwargs: Any) -> bool:
         # Given options, stock applies them and calls itself again.
-        wanted = args and not kwargs.get("config_patches") and when(args[0])
-        with _deferral.held() if wanted else contextlib.nullcontext():
-            return original(*args, **kwargs)
+        return bool(args) and not kwargs.get("config_patches") and when(args[0])
 
-    patches.wrap("torch._inductor.compile_fx:compile_fx", compiling)
-    patches.wrap("torch._inductor.compile_fx:_compile_fx_inner", compiling)
+    around_compiles(patches, _deferral.held, wanted)

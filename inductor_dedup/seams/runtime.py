@@ -6,7 +6,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -38,11 +38,18 @@ def is_rank() -> bool:
     return os.environ.get("WORLD_SIZE", "1").strip() not in ("", "1")
 
 
-def around_compiles(patches: Patches, context: Callable[[], AbstractContextManager[Any]]) -> None:
-    """Run each compile inside ``context()``, hits in either cache and backward graphs too."""
+def around_compiles(
+    patches: Patches,
+    context: Callable[[], AbstractContextManager[Any]],
+    when: Callable[..., bool] = lambda *args, **kwargs: True,
+) -> None:
+    """Run each compile inside ``context()``, hits in either cache and backward graphs too.
+
+    ``when`` is given the compile's arguments, the graph first, and may leave it out.
+    """
 
     def compiling(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with context():
+        with context() if when(*args, **kwargs) else nullcontext():
             return original(*args, **kwargs)
 
     patches.wrap("torch._inductor.compile_fx:compile_fx", compiling)
