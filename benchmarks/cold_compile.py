@@ -1,56 +1,73 @@
 """Times cold compiles with stock PyTorch, with inductor_dedup, and with no user kernels (floor).
 
-Each sample is a fresh process with empty caches. Exits 1 if a sample fails or if its output
-disagrees with stock's.
+Each sample is a fresh process with empty caches, on cores of its own. Exits 1 if a sample fails
+or if its output disagrees with stock's.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
-import os
-import shutil
-import subprocess
+import re
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parent))  # measure this checkout
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # measure this checkout
 
-import torch  # noqa: E402
-from modes import MODES  # noqa: E402
-from summary import STANDARD, render, summarise  # noqa: E402
+import torch
+from catalogue import GROUPS, SERVING, UNMODIFIED, WORKLOADS
+from cores import physical_cores
+from modes import MODES
+from releases import DEFAULT_FOLDER, search_path
+from scheduler import Sample, run_all, times_replay
+from summary import progress, render, summarise
 
-SERVING = ("vllm-graph", "vllm-split")
-WORKLOADS = (*STANDARD, *SERVING, "spread", "plain")
 # Another tuning winner may round a 16-bit sum differently, and the layers amplify that.
 TOLERANCE = 0.05
+DEFAULT_MODES = ("stock", "dedup", "floor")
+ITEM = re.compile(r"(?P<name>[^:@]+)(:(?P<modes>[^@]+))?(@(?P<cores>\d+))?")
 
 
-class Sample(NamedTuple):
-    workload: str
-    mode: str
-    round: int
-
-    def folder(self, root: Path) -> Path:
-        return root / f"{self.workload}-{self.mode}-{self.round}"
-
-    def cache_owner(self) -> Sample:
-        """The cold sample whose caches this one uses: itself, if it is cold."""
-        return self._replace(mode=MODES[self.mode].caches_from or self.mode)
+def refusal(workload: str, mode: str) -> str | None:
+    """Why that workload cannot be run in that mode, if it cannot."""
+    if workload not in WORKLOADS or mode not in MODES:
+        return "see --help for the names"
+    if workload in SERVING and (MODES[mode].regional or MODES[mode].eager):
+        return "vLLM compiles a model whole"
+    if workload in UNMODIFIED and (MODES[mode].opaque or MODES[mode].edited):
+        return "that mode modifies the model"
+    return None
 
 
-def sample_of(result: dict[str, Any]) -> Sample:
-    return Sample(*(result[name] for name in Sample._fields))
+def requested(options: argparse.Namespace) -> Iterator[tuple[str, str, int]]:
+    """Each workload and mode on the command line, with its number of CPUs."""
+    for text in options.workloads:
+        if not (item := ITEM.fullmatch(text)):
+            sys.exit(f"cannot read {text!r}; the form is WORKLOAD[:MODE,...][@CORES]")
+        modes = item["modes"].split(",") if item["modes"] else options.modes
+        for workload in GROUPS.get(item["name"], [item["name"]]):
+            usual = [m for m in DEFAULT_MODES if not (workload in UNMODIFIED and MODES[m].opaque)]
+            for mode in modes or usual:
+                if reason := refusal(workload, mode):
+                    sys.exit(f"cannot run {workload}:{mode}; {reason}")
+                yield workload, mode, int(item["cores"] or options.cores)
 
 
-def times_replay(sample: Sample, options: argparse.Namespace) -> bool:
-    return options.replay and sample.mode.startswith("warm")
+def plan(options: argparse.Namespace) -> dict[Sample, int]:
+    """Every sample, those whose caches it needs included, with its number of CPUs."""
+    samples: dict[Sample, int] = {}
+    for index in range(options.repeat):
+        for workload, mode, count in requested(options):
+            sample = Sample(workload, mode, index)
+            samples.setdefault(sample.cache_owner(), count)
+            samples[sample] = count
+    return samples
 
 
 def relative_error(got: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
@@ -59,168 +76,153 @@ def relative_error(got: list[torch.Tensor], expected: list[torch.Tensor]) -> flo
     return max(errors) if all(map(math.isfinite, errors)) else math.inf
 
 
-def restore_cache(cache: Path, *, records_only: bool) -> None:
-    """Puts `cache` back as its cold sample left it, or only the tuning results in it."""
-    original = cache.with_name("original")
-    if original.exists():
-        shutil.rmtree(cache)
-    else:
-        cache.rename(original)
-
-    def unwanted(folder: str, names: list[str]) -> list[str]:
-        if not records_only or "inductor_dedup" in Path(folder).relative_to(original).parts:
-            return []
-        files = (name for name in names if Path(folder, name).is_file())
-        return [name for name in files if not name.endswith(".best_config")]
-
-    shutil.copytree(original, cache, ignore=unwanted)
-
-
-def take(sample: Sample, root: Path, options: argparse.Namespace, after: Future | None) -> dict:
-    """Runs one sample in a process of its own."""
-    if after:
-        after.result()
-    mode, folder = MODES[sample.mode], sample.folder(root)
-    folder.mkdir()
-    request = {
-        "workload": sample.workload,
-        "layers": options.layers,
-        "replay": times_replay(sample, options),
-        **vars(mode),
-    }
-    (folder / "request.json").write_text(json.dumps(request))
-    # Always at one path, because Triton's cache cannot be moved.
-    cache = sample.cache_owner().folder(root) / "cache"
-    if mode.caches_from:
-        restore_cache(cache, records_only=mode.records_only)
-    environment = {
-        **{k: v for k, v in os.environ.items() if not k.startswith("INDUCTOR_DEDUP")},
-        "PYTHONPATH": os.pathsep.join([str(HERE.parent), os.environ.get("PYTHONPATH", "")]),
-        "TORCHINDUCTOR_CACHE_DIR": str(cache),
-        "TRITON_CACHE_DIR": str(cache / "triton"),
-        "TORCHINDUCTOR_COMPILE_THREADS": str(1 if sample.workload in SERVING else options.workers),
-    }
-    command = [sys.executable, str(HERE / "sample.py"), str(folder)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr[-2000:])
-    return {**sample._asdict(), **json.loads((folder / "result.json").read_text())}
-
-
-def plan(options: argparse.Namespace) -> list[Sample]:
-    """Every sample, each after the one whose caches it needs."""
-    samples: dict[Sample, None] = {}
-    for index in range(options.repeat):
-        for item in options.workloads:
-            workload, _, own_modes = item.partition(":")
-            for mode in own_modes.split(",") if own_modes else options.modes:
-                if workload not in WORKLOADS or mode not in MODES:
-                    sys.exit(f"cannot run {workload}:{mode}; see --help for the names")
-                if workload in SERVING and MODES[mode].regional:
-                    sys.exit(f"cannot run {workload}:{mode}; vLLM compiles a model whole")
-                for needed in filter(None, [MODES[mode].caches_from, mode]):
-                    samples[Sample(workload, needed, index)] = None
-    return list(samples)
-
-
 def compare(results: list[dict[str, Any]], root: Path) -> None:
-    """Gives each result its error against a sample of the same workload without the plug-in."""
+    """Gives one workload's results their errors against a sample of it without the plug-in.
+
+    That is an eager sample for an eager one, where there is a choice: fusion changes rounding.
+    """
 
     def outputs(result: dict[str, Any]) -> list[torch.Tensor]:
-        return torch.load(sample_of(result).folder(root) / "outputs.pt")
+        sample = Sample(*(result[name] for name in Sample._fields))
+        return torch.load(sample.folder(root) / "outputs.pt")
 
-    real = [result for result in results if not MODES[result["mode"]].opaque]
-    stock = {r["workload"]: r for r in reversed(real) if MODES[r["mode"]].install is None}
-    for result in results:
-        reference = stock.get(result["workload"]) if result in real else None
-        result["error"] = relative_error(outputs(result), outputs(reference)) if reference else None
+    real = [r for r in results if not MODES[r["mode"]].opaque and not r["over_limit"]]
+    stock = [r for r in real if MODES[r["mode"]].install is None]
+    for result in real if stock else ():
+        alike = (r for r in stock if MODES[r["mode"]].eager == MODES[result["mode"]].eager)
+        result["error"] = relative_error(outputs(result), outputs(next(alike, stock[0])))
 
 
-def parse_arguments() -> argparse.Namespace:
-    gpu = torch.cuda.is_available()
+def faults(result: dict[str, Any]) -> Iterator[str]:
+    """What makes a finished sample's figures unfit to quote."""
+    if (result["error"] or 0) > TOLERANCE:
+        yield "disagrees with stock"
+    if result["workload"] in SERVING and result["graphs"] != 1:
+        yield "was traced more than once"
+    if result["cudagraph_skips"]:
+        yield "ran without CUDA graphs"
+
+
+def make_parser(gpu: bool) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "workloads",
         nargs="*",
-        default=STANDARD if gpu else ["factory"],
-        metavar="WORKLOAD[:MODE,...]",
-        help=f"from {', '.join(WORKLOADS)} (default: the first six; without a GPU, factory)",
+        default=["standard" if gpu else "factory"],
+        metavar="WORKLOAD[:MODE,...][@CORES]",
+        help=f"from {', '.join(WORKLOADS)}; or 'standard', the first six; or 'models', the "
+        "unmodified ones but gla-train (default: standard; without a GPU, factory)",
     )
-    parser.add_argument(
+    add(
         "--modes",
         type=lambda text: text.split(","),
-        default=["stock", "dedup", "floor"],
-        help=f"comma-separated, from {', '.join(MODES)} (default: stock,dedup,floor)",
+        help=f"comma-separated, from {', '.join(MODES)} (default: stock,dedup,floor; unmodified "
+        "models have no floor)",
     )
-    parser.add_argument("--repeat", type=int, default=1, help="samples of each (default: 1)")
-    parser.add_argument("--jobs", type=int, default=1, help="samples at a time (default: 1)")
-    parser.add_argument(
-        "--workers", type=int, default=8 if gpu else 1, help="Inductor's compile workers"
+    add("--repeat", type=int, default=1, help="samples of each (default: 1)")
+    add(
+        "--cores",
+        type=int,
+        help="CPUs for each sample (default: an equal share for each job, at most 8; without a "
+        "GPU, 1)",
     )
-    parser.add_argument(
-        "--layers", type=int, default=None if gpu else 2, help="instead of each workload's own"
+    add(
+        "--jobs",
+        type=int,
+        help="the most samples at a time, if there are cores for them (default: 1, or as many as "
+        "fit where --cores or @CORES is given)",
     )
-    parser.add_argument(
-        "--replay", action="store_true", help="the warm modes also time replay, on a GPU"
+    add("--workers", type=int, help="Inductor's compile workers (default: the sample's CPUs)")
+    add("--limit", type=float, metavar="SECONDS", help="stop a sample whose clock passes this")
+    add("--layers", type=int, default=None if gpu else 2, help="instead of each workload's own")
+    add("--replay", action="store_true", help="the warm modes also time replay, on a GPU")
+    add(
+        "--launch",
+        action="store_true",
+        default=gpu,
+        help="without a GPU, interpret the launches and compare outputs, which spoils the times",
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    options = parser.parse_args()
-    if any(s.workload in SERVING and times_replay(s, options) for s in plan(options)):
-        parser.error("--replay needs CUDA graphs, which the vllm workloads do not capture")
-    if options.replay and not any(times_replay(sample, options) for sample in plan(options)):
+    add(
+        "--releases",
+        type=lambda text: Path(text).resolve(),
+        default=DEFAULT_FOLDER,
+        metavar="FOLDER",
+        help="holds the library releases that the environment lacks; missing ones are installed "
+        "there (default: .venv/releases)",
+    )
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    return parser
+
+
+def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
+    gpu, machine = torch.cuda.is_available(), physical_cores()
+    parser = make_parser(gpu)
+    options = parser.parse_args(arguments)
+    for name in ("repeat", "cores", "jobs", "workers", "limit", "layers"):
+        if getattr(options, name) is not None and not getattr(options, name) > 0:
+            parser.error(f"--{name} must be more than 0")
+    packed = options.cores or any("@" in item for item in options.workloads)
+    share = machine[: max(len(machine) // (options.jobs or 1), 1)]
+    options.cores = options.cores or min(sum(map(len, share)), 8 if gpu else 1)
+    options.jobs = min(options.jobs or (len(machine) if packed else 1), len(machine))
+    options.clock = "seconds" if gpu else "cpu_seconds"
+
+    samples, cpus = plan(options), sum(map(len, machine))
+    if not all(1 <= count <= cpus for count in samples.values()):
+        parser.error(f"a sample can have from 1 to {cpus} cores here")
+    replayed = {sample.workload for sample in samples if times_replay(sample, options)}
+    if unfit := replayed & {*SERVING, *UNMODIFIED}:
+        parser.error(f"--replay is not for the vllm workloads or unmodified models: {min(unfit)}")
+    if options.replay and not replayed:
         parser.error("--replay needs a warm mode, such as decoder:warm,warm+dedup")
-    for name in ("repeat", "jobs", "workers", "layers"):
-        if getattr(options, name) is not None and getattr(options, name) < 1:
-            parser.error(f"--{name} must be at least 1")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
     return options
 
 
-def run_all(options: argparse.Namespace, root: Path) -> Iterator[tuple[Sample, Future]]:
-    """Yields each sample as it ends. Those that time replay run last, one at a time."""
-    samples = plan(options)
-    alone = [sample for sample in samples if times_replay(sample, options)]
-    last_user: dict[Sample, Future] = {}  # of each cold sample's caches
-    for batch, jobs in (([s for s in samples if s not in alone], options.jobs), (alone, 1)):
-        pool, futures = ThreadPoolExecutor(jobs), {}
-        try:
-            for sample in batch:
-                owner = sample.cache_owner()
-                last_user[owner] = pool.submit(take, sample, root, options, last_user.get(owner))
-                futures[last_user[owner]] = sample
-            yield from ((futures[future], future) for future in as_completed(futures))
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
 def main() -> int:
     options = parse_arguments()
     samples, results, problems, summary = plan(options), [], [], None
+    for workload in {sample.workload for sample in samples}:
+        search_path(WORKLOADS[workload].releases, options.releases)  # install before any timing
+    torch.set_num_threads(1)  # comparing outputs must not take the samples' cores
+    # The samples are in sessions of their own, so these signals do not reach them.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    settings = {name: getattr(options, name) for name in ("jobs", "cores", "limit", "launch")}
+    settings["workers"] = options.workers or options.cores
     print(f"Taking {len(samples)} samples", file=sys.stderr)
-    with tempfile.TemporaryDirectory() as root:
-        for count, (sample, future) in enumerate(run_all(options, Path(root)), 1):
-            label, error = f"{sample.workload} {sample.mode}", future.exception()
-            state = "FAILED" if error else f"{future.result()['seconds']:.1f} s"
-            print(f"[{count}/{len(samples)}] {label}: {state}", file=sys.stderr)
-            if error:
-                problems.append(f"{label} failed:\n{error}")
-                continue
-            results.append(future.result())
-            results.sort(key=lambda r: (WORKLOADS.index(r["workload"]), [*MODES].index(r["mode"])))
-            compare(results, Path(root))
-            summary = {"jobs": options.jobs, "workers": options.workers, **summarise(results)}
-            if options.json:  # after every sample, so that a run cut short is not lost
-                options.json.write_text(json.dumps(summary, indent=1))
+    try:
+        with (
+            tempfile.TemporaryDirectory() as root,
+            contextlib.closing(run_all(samples, Path(root), options)) as outcomes,
+        ):
+            for count, (sample, result, failure) in enumerate(outcomes, 1):
+                label = f"{sample.workload} {sample.mode}"
+                state = progress(result) if result else "no result"
+                print(f"[{count}/{len(samples)}] {label}: {state}", file=sys.stderr)
+                if failure:
+                    print(failure, file=sys.stderr)
+                    problems.append(f"{label} failed")
+                if not result:
+                    continue
+                results.append({**result, "error": None})
+                results.sort(
+                    key=lambda r: ([*WORKLOADS].index(r["workload"]), [*MODES].index(r["mode"]))
+                )
+                if options.launch:
+                    compare([r for r in results if r["workload"] == sample.workload], Path(root))
+                summary = {**settings, **summarise(results, options.clock)}
+                if options.json:  # after every sample, so that a run cut short is not lost
+                    options.json.write_text(json.dumps(summary, indent=1))
+    except KeyboardInterrupt:
+        problems.append("Interrupted")
     for result in results:
-        if (result["error"] or 0) > TOLERANCE:
-            problems.append(f"{result['workload']} {result['mode']} disagrees with stock")
-        if result["workload"] in SERVING and result["graphs"] != 1:
-            problems.append(f"{result['workload']} {result['mode']} was traced more than once")
-        if result["cudagraph_skips"]:
-            problems.append(f"{result['workload']} {result['mode']} ran without CUDA graphs")
+        if not result["over_limit"]:
+            problems += [f"{result['workload']} {result['mode']} {f}" for f in faults(result)]
     if summary:
-        print(render(summary))
+        print(render(summary), flush=True)
     print(*problems, sep="\n", end="\n" * bool(problems), file=sys.stderr)
     return 1 if problems else 0
 

@@ -14,6 +14,7 @@ class Mode:
     baseline: str = "stock"  # the mode that its ratio is taken against
     opaque: bool = False  # user kernels are hidden in custom ops, so the output is not the model's
     regional: bool = False  # compiled layer by layer
+    eager: bool = False  # not compiled at all
     caches_from: str | None = None  # starts with a copy of the caches that this mode left
     edited: bool = False  # the model has changed since, so its graphs miss the FX-graph cache
     records_only: bool = False  # of those caches, only the tuning results are kept
@@ -26,6 +27,8 @@ MODES = {
     "key": Mode({"tuning": "key"}),
     "regional": Mode(regional=True),
     "regional+dedup": Mode({}, baseline="regional", regional=True),
+    "eager": Mode(eager=True),
+    "eager+dedup": Mode({}, baseline="eager", eager=True),
     "warm": Mode(caches_from="stock"),
     "warm+dedup": Mode({}, baseline="warm", caches_from="dedup"),
     "warm+key": Mode({"tuning": "key"}, baseline="warm", caches_from="key"),

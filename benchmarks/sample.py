@@ -4,37 +4,33 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import resource
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import meters
 import torch
 import triton
 import triton.language as tl
+from models import MODELS, some_gradients
+from releases import imported_versions
 from serving import BACKENDS
-from torch._dynamo.utils import compilation_time_metrics, counters
+from torch._dynamo.utils import counters
 
 import inductor_dedup
 from inductor_dedup import testing
 
 
-def phases(total: float) -> dict[str, float]:
-    """Splits the time by torch's own timers, which nest, into parts that add up to it."""
+class Subject(NamedTuple):
+    """A workload that is built, and not yet compiled."""
 
-    def spent(name: str) -> float:
-        return sum(compilation_time_metrics.get(name, ()))
-
-    backend, inductor = spent("OutputGraph.call_user_compiler"), spent("compile_fx_inner")
-    loading = spent("PyCodeCache.load_by_key_path")
-    parts = {
-        "dynamo": spent("_compile.compile_inner") - backend,
-        "aot_autograd": backend - max(inductor, loading),
-        "inductor": max(inductor - loading, 0),
-        "binaries": loading,
-        "tuning": spent("CachingAutotuner.benchmark_all_configs"),
-    }
-    return {**parts, "other": total - sum(parts.values())}
+    model: Any
+    inputs: list[torch.Tensor]
+    compile: Callable[[], Any]  # gives what to call in the model's place
+    step: Callable[[Any, torch.Tensor], list[torch.Tensor]]  # gives the tensors to compare
 
 
 @triton.jit
@@ -64,11 +60,9 @@ def compiled(
     return model
 
 
-def measure(request: dict[str, Any], folder: Path) -> dict[str, Any]:
-    device = testing.enable()
+def synthetic(request: dict[str, Any], device: str, dtype: torch.dtype) -> Subject:
     from workloads import WORKLOADS  # kernel libraries look for a GPU as they are imported
 
-    dtype = torch.bfloat16 if device == "cuda" else torch.float16
     workload = WORKLOADS[request["workload"]]
     model, inputs = workload.build(device, dtype, request["opaque"], request["layers"])
     if device != "cuda":
@@ -78,48 +72,108 @@ def measure(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         for x in inputs:
             torch._dynamo.mark_dynamic(x, 0)
 
-    def step(x: torch.Tensor) -> torch.Tensor:
-        torch.compiler.cudagraph_mark_step_begin()
-        with torch.no_grad():
-            return run(x)
+    def compile() -> Any:
+        ways = {"regional": request["regional"], "edited": request["edited"]}
+        return compiled(model, workload.serving, **ways)
 
-    with testing.record(launches=False) as seen:
-        start = time.perf_counter()
+    def step(run: Any, x: torch.Tensor) -> list[torch.Tensor]:
+        with torch.no_grad():
+            return [run(x)]
+
+    return Subject(model, inputs, compile, step)
+
+
+def unmodified(request: dict[str, Any], device: str, dtype: torch.dtype) -> Subject:
+    workload = MODELS[request["workload"]]
+    model, ids = workload.build(device, dtype, request["layers"])
+
+    def compile() -> Any:
+        if not request["regional"]:
+            return torch.compile(model, **workload.settings)
+        for layer in model.base_model.layers:
+            layer.compile(**workload.settings)
+        return model
+
+    def step(run: Any, ids: torch.Tensor) -> list[torch.Tensor]:
+        if model.training:
+            model.zero_grad()
+        output = workload.step(run, ids)
+        return ([] if output is None else [output]) + some_gradients(model)
+
+    return Subject(model, [ids], compile, step)
+
+
+def corner(tensor: torch.Tensor) -> torch.Tensor:
+    """As much of an output as is compared. Copying it waits for the GPU."""
+    return tensor.flatten(end_dim=-2)[-256:, :1024].to("cpu", torch.float32, copy=True)
+
+
+def zero_new_buffers() -> None:
+    """With launches skipped, a count that Liger reads back with .item() would be stale memory."""
+    guards = torch._C._dynamo.guards
+    empty = guards._empty_strided_cuda
+    guards._empty_strided_cuda = lambda *layout: empty(*layout).zero_()
+
+
+def measure(request: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
+    """Yields the result of the first step, then again with what later steps add to it."""
+    device = testing.enable()
+    gpu = device == "cuda"
+    build = unmodified if request["workload"] in MODELS else synthetic
+    subject = build(request, device, torch.bfloat16 if gpu else torch.float16)
+    eager = meters.EagerTriton()
+    if not request["launch"]:
+        zero_new_buffers()
+
+    def step(x: torch.Tensor) -> list[torch.Tensor]:
+        torch.compiler.cudagraph_mark_step_begin()
+        return subject.step(run, x)
+
+    with testing.record(launches=False, execute=request["launch"]) as seen:
+        cpu_before, start = meters.cpu_seconds(), time.perf_counter()
+        (folder / "started").touch()
         if request["install"] is not None:
             inductor_dedup.install(strict=True, **request["install"])
-        run = compiled(
-            model, workload.serving, regional=request["regional"], edited=request["edited"]
-        )
-        outputs = [step(x)[-256:].float().cpu() for x in inputs]
-        seconds = time.perf_counter() - start
+        run = subject.model if request["eager"] else subject.compile()
+        outputs = [corner(output) for x in subject.inputs for output in step(x)]
+        seconds, cpu_seconds = time.perf_counter() - start, meters.cpu_seconds() - cpu_before
+    torch.save(outputs, folder / "outputs.pt")
     result = {
-        "device": torch.cuda.get_device_name() if device == "cuda" else "stand-in",
+        "device": torch.cuda.get_device_name() if gpu else "stand-in",
         "torch": torch.__version__,
+        "versions": imported_versions(),
+        "cpus": sorted(os.sched_getaffinity(0)),
         "seconds": seconds,
-        "phases": phases(seconds),
+        "cpu_seconds": cpu_seconds,
+        "phases": meters.phases(seconds, eager.seconds),
         "graphs": counters["stats"]["unique_graphs"],
         "definitions": sum(seen.definitions),
         "analyses": seen.analyses,
         "cubins": sum(not cubin.kernel.startswith("triton_") for cubin in seen.cubins),
         "benchmarked": len(seen.benchmarks),
+        **eager.counts,
         "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "cudagraph_skips": counters["inductor"]["cudagraph_skips"],
     }
-    if device == "cuda" and request["replay"]:
+    yield result
+    if not gpu:
+        return
+    result |= meters.steady_state(lambda: step(subject.inputs[-1]))
+    if request["replay"]:
         import replay
 
         result["known_kernel"] = {
             "expected": replay.KNOWN_MICROSECONDS,
             **replay.measure_known_kernel(),
         }
-        result["replay"] = {len(x): replay.measure(lambda x=x: step(x)) for x in inputs}
-    result["cudagraph_skips"] = counters["inductor"]["cudagraph_skips"]
-    torch.save(outputs, folder / "outputs.pt")
-    return result
+        result["replay"] = {len(x): replay.measure(lambda x=x: step(x)) for x in subject.inputs}
+    yield {**result, "cudagraph_skips": counters["inductor"]["cudagraph_skips"]}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds request.json; receives the results")
     folder = parser.parse_args().folder
-    result = measure(json.loads((folder / "request.json").read_text()), folder)
-    (folder / "result.json").write_text(json.dumps(result))
+    for result in measure(json.loads((folder / "request.json").read_text()), folder):
+        (folder / "result.part").write_text(json.dumps(result))  # --limit may strike at any time
+        (folder / "result.part").replace(folder / "result.json")
