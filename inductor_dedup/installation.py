@@ -89,10 +89,14 @@ class Installation:
         return self._ledger.report(self._status(), clear=clear)
 
     def _status(self) -> dict[str, str]:
-        """Each stage's state now: ``on``, ``off`` by a switch, or left to ``stock`` by a fault."""
+        """Each stage's state now.
+
+        That is ``on``, ``off`` by a switch, left to ``stock`` by a fault, or ``needless`` because
+        this torch does the same itself.
+        """
         flag = self._enabled is not None and self._enabled()
         return {
-            name: "off" if state == "on" and not flag else state
+            name: "off" if state != "stock" and not flag else state
             for name, state in self._states.items()
         }
 
@@ -126,7 +130,7 @@ class Installation:
                 faults.fall_back(lost, _unsupported(error))
             else:
                 context.active.add(name)
-                self._states[name] = "on"
+                self._states[name] = "on" if len(patches) else "needless"
 
     def _attach_basics(self, faults: Faults) -> Context:
         """What no stage is safe without: the flag, the cache keys and the clearing of memos."""

@@ -91,7 +91,7 @@ class Report:
     graphs_compiled: int
     graphs_from_cache: int
     seconds: dict[str, float]  # by stage, spent on user kernels in this process
-    stages: dict[str, str]  # name: "on", "off" or "stock"; empty when not installed
+    stages: dict[str, str]  # name: "on", "off", "stock" or "needless"; empty if not installed
     fallbacks: dict[str, str]  # name: why it fell back to stock
 
     def to_dict(self) -> dict[str, Any]:

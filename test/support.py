@@ -61,7 +61,8 @@ def stable(module):
 def child_environment(extra):
     """Variables for a new process that can import this checkout and its tests."""
     path = os.pathsep.join([str(ROOT), str(ROOT / "test"), os.environ.get("PYTHONPATH", "")])
-    return {**os.environ, "PYTHONPATH": path, **extra}
+    inherited = {k: v for k, v in os.environ.items() if k != "TRITON_PTXAS_PATH"}  # torch sets it
+    return {**inherited, "PYTHONPATH": path, **extra}
 
 
 def finish(command, env):

@@ -110,7 +110,10 @@ def test_diff(cli, tmp_path):
     assert cli("diff", a, b) == "0 differ, 1 agree, 2 only in A, 0 only in B\n"
     made_up(b, "moved", winner=(("BLOCK", "64"),))
     (different,) = cli("diff", "--json", a, b, status=1)["different"]
-    assert (different["kernel"], different["b"]) == ("moved", ["BLOCK=64"])
+    assert (different["kernel"], different["b"]) == (
+        "moved",
+        ["BLOCK=64, num_stages=3, num_warps=4"],
+    )
     assert "not a cache" in cli("diff", a, tmp_path / "missing", status=2)
 
 

@@ -63,7 +63,7 @@ def generate(device, tmp_path, monkeypatch):
 def comparable(code):
     """Without our tuning key, and without the paths of cubins, which must all be there."""
     assert all(Path(path).read_bytes().startswith(b"\x7fELF") for path in CUBIN.findall(code))
-    code = re.sub(r", 'dedup_tuning': '[^']+'", "", CUBIN.sub("CUBIN", code))
+    code = re.sub(r", 'dedup_effects': .*'dedup_tuning': '[^']+'", "", CUBIN.sub("CUBIN", code))
     return [line for line in code.splitlines() if not line.strip().startswith(("//", "#"))]
 
 

@@ -49,6 +49,27 @@ def test_without_triton_it_touches_nothing(monkeypatch):
     assert not inductor_dedup.is_installed()
 
 
+@pytest.mark.parametrize(
+    "build", [{"cuda": None, "hip": "7.0"}, {"cuda": None, "hip": None}], ids=["ROCm", "XPU"]
+)
+def test_on_another_kind_of_gpu_it_touches_nothing(build, monkeypatch):
+    for name, value in build.items():
+        monkeypatch.setattr(torch.version, name, value)
+    load_as_a_host_does()
+    assert not inductor_dedup.is_installed()
+
+
+def test_with_a_placeholder_for_triton_it_touches_nothing(tmp_path):
+    (tmp_path / "triton.py").write_text("__version__ = '3.6.0'")
+    code = """
+        import inductor_dedup.integrations
+        inductor_dedup.integrations.register()
+        print(inductor_dedup.is_installed())
+    """
+    done = python(code, folder=tmp_path)
+    assert (done.stdout, "fell back" in done.stderr) == ("False\n", False)
+
+
 def test_a_misspelt_switch_is_an_error(monkeypatch):
     monkeypatch.setenv("INDUCTOR_DEDUP", "of")
     with pytest.raises(SettingsError, match="INDUCTOR_DEDUP must be"):
@@ -61,9 +82,9 @@ def assert_follows_our_settings(key, monkeypatch):
     seen = [stock, ours := key()]
     with torch._inductor.config.patch({FLAG: False}):
         assert key() == stock
-    inductor_dedup.install(matching="loose", stall_seconds=5)  # no artifact depends on these
+    inductor_dedup.install(matching="loose", stall_seconds=5, disable="tune")  # in no artifact
     assert key() == ours
-    for change in ({"tuning": "key"}, {"disable": "tune"}):
+    for change in ({"tuning": "key"}, {"disable": "define"}):
         inductor_dedup.install(**change)
         seen.append(key())
     monkeypatch.setattr(keys, "_own_source", lambda: "the next release")

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import errno
+import fcntl
 import json
 import os
 import signal
@@ -140,6 +142,26 @@ def test_one_waiter_takes_over_and_a_holder_that_makes_progress_keeps_its_turn(t
     os.utime(tmp_path / "queued.0.lock", (0, 0))
     waiters = [try_claim(tmp_path, "queued", 60) for _ in range(3)]
     assert [claim is not None for claim in waiters] == [True, False, False]
+
+
+@pytest.mark.parametrize("skew", [-3600, 3600])
+def test_a_waiter_whose_clock_is_wrong_does_not_take_over(skew, tmp_path, monkeypatch):
+    with try_claim(tmp_path, "binary", 60):
+        monkeypatch.setattr(time, "time", lambda now=time.time: now() + skew)
+        assert try_claim(tmp_path, "binary", 60) is None
+
+
+def test_a_lock_file_that_goes_stale_on_nfs_is_opened_again(root, device, monkeypatch):
+    stock, stale = fcntl.flock, []
+
+    def flock(file, how):
+        if not isinstance(file, int) and len(stale) < 2:
+            stale.append(file)
+            raise OSError(errno.ESTALE, "Stale file handle")
+        stock(file, how)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert (run(BY_SIZE, ramp(100, device)).built("scale"), len(stale)) == (3, 2)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Machines share binaries and winners through a real Redis on loopback."""
 
 import json
+import os
 import shutil
+import signal
 import socket
 import subprocess
 
@@ -151,3 +153,27 @@ def test_with_redis_down_the_local_caches_still_work(server, binaries_too, devic
     assert [(s.built("scale"), len(s.benchmarks)) for s in (first, second)] == [(3, 3), (0, 0)]
     assert [warning.category for warning in caught].count(FallbackWarning) == 1
     assert list(inductor_dedup.report().fallbacks) == ["remote"]
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["refuses", "is silent"])
+def test_a_server_that_fails_is_tried_once(fate, server, device, monkeypatch):
+    server.process.send_signal(fate)
+    url = f"redis://{HOST}:{os.environ['TORCHINDUCTOR_REDIS_PORT']}?socket_timeout=0.1"
+    monkeypatch.setenv("TORCHINDUCTOR_REDIS_URL", url)
+    monkeypatch.setattr(redis.retry, "sleep", lambda seconds: None)
+    commands, stock = [], redis.Redis.execute_command
+    monkeypatch.setattr(
+        redis.Redis, "execute_command", lambda *a, **k: commands.append(a[1]) or stock(*a, **k)
+    )
+
+    def fn(*xs):  # with no kernel of Inductor's own, which would ask the server as in stock
+        outs = [torch.empty_like(x) for x in xs]
+        for x, out in zip(xs, outs, strict=True):
+            BY_SIZE[(8,)](x, out, x.numel(), 2.0)
+        return outs
+
+    xs = [ramp(n, device) for n in (50, 70, 90)]
+    inductor_dedup.install()
+    with pytest.warns(FallbackWarning, match="remote fell back"):
+        torch.testing.assert_close(torch.compile(fn, dynamic=False)(*xs), [2 * x for x in xs])
+    assert commands == ["GET"]

@@ -11,8 +11,10 @@ import inductor_dedup
 from inductor_dedup.settings import STAGES
 
 
-def test_every_stage_is_active(installed):
-    assert inductor_dedup.report().stages == dict.fromkeys(STAGES, "on")
+def test_every_stage_is_active_unless_torch_does_the_same(installed):
+    needless = [name for name, since in (("gc", (2, 15)), ("shapes", (2, 16))) if since <= TORCH]
+    expected = {**dict.fromkeys(STAGES, "on"), **dict.fromkeys(needless, "needless")}
+    assert inductor_dedup.report().stages == expected
 
 
 @pytest.mark.skipif(TORCH < (2, 12), reason="no epilogue fusion")

@@ -46,7 +46,7 @@ def test_json(device, installed):
         "kept_apart_by": {},
         "unique_because": None,
     }
-    assert set(data.pop("stages").values()) == {"on"}
+    assert set(data.pop("stages").values()) - {"needless"} == {"on"}
     assert data == {"version": 1, "graphs_compiled": 2, "graphs_from_cache": 0, "fallbacks": {}}
 
 

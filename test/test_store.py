@@ -123,9 +123,56 @@ def test_after_an_upgrade(matching, expected, record, device, monkeypatch):
     assert tuned_and_winner(run(device, block=64)) == expected
 
 
-def test_a_winner_that_is_not_among_the_configs_is_ignored(record, device):
-    edit(record, winner=config(1024))
-    assert tuned_and_winner(run(device, block=64)) == (3, 64)
+@pytest.mark.parametrize(
+    "winner",
+    [
+        {**config(64), "BLOCK": 64.0},
+        {**config(64), "BLOCK": " 64"},
+        {"BLOCK": 64},
+        "BLOCK=64, num_stages=3, num_warps=4",
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("timed", [True, False])
+def test_a_winner_as_people_type_it(winner, timed, record, device):
+    edit(record, winner=winner, **({} if timed else {"times_ms": {}}))
+    before = record.read_bytes()
+    assert tuned_and_winner(run(device, block=16)) == (0, 64)
+    assert (record.read_bytes(), inductor_dedup.report().fallbacks) == (before, {})
+    assert not timed or dict(records.read(record).winner)["BLOCK"] == "64"  # as `diff` sees it
+
+
+@pytest.mark.parametrize(
+    ("winner", "cause"),
+    [(config(1024), "is none of"), ({"block": 16}, "is none of"), ({"num_warps": 4}, "fits 3 of")],
+)
+def test_a_winner_that_names_no_one_config_is_left_alone(winner, cause, record, device):
+    edit(record, winner=winner)
+    before = record.read_bytes()
+    with pytest.warns(FallbackWarning, match=f"{record.name}: its winner, .*{cause}") as caught:
+        assert tuned_and_winner(run(device, block=64)) == (3, 64)
+    assert [warning.category for warning in caught].count(FallbackWarning) == 1
+    assert record.read_bytes() == before
+
+
+def test_a_winner_that_only_inductor_has_can_be_pinned(root, device):
+    run(device)
+    shutil.rmtree(root / "tunings")
+    assert tuned_and_winner(run(device, block=64)) == (0, 32)
+    inductor_dedup.install(records="pin")
+    assert tuned_and_winner(run(device, block=64, shift=1)) == (0, 32)
+
+
+def test_a_record_replaced_from_another_machine_is_read_again(record, monkeypatch):
+    errors, stock = [OSError(errno.ESTALE, "Stale file handle")], os.fstat
+
+    def fstat(handle):
+        if errors:
+            raise errors.pop()
+        return stock(handle)
+
+    monkeypatch.setattr(os, "fstat", fstat)
+    assert (dict(records.read(record).winner)["BLOCK"], errors) == ("32", [])
 
 
 @pytest.mark.parametrize("at_compile_time", [False, True])

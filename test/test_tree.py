@@ -3,14 +3,17 @@
 import errno
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
-from support import python
+from support import finish, python
 from test_store import record_files, run, tuned_and_winner
 
 import inductor_dedup
 from inductor_dedup import FallbackWarning, SettingsError
+from inductor_dedup.cli import main
+from inductor_dedup.store.tree import Tree
 
 
 def directories():
@@ -98,3 +101,31 @@ def test_a_read_only_tree_still_gives_its_records(tmp_path, device, monkeypatch)
     assert directories() == before
     assert tuned_and_winner(run(device, block=64)) == (0, 32)
     assert len(record_files(tmp_path / "tree")) == 1
+
+
+@pytest.mark.parametrize("theirs", ["inductor", "triton", "inductor/fxgraph/ab"])
+def test_a_tree_with_another_users_folders_in_it_is_not_written_to(theirs, tmp_path):
+    Tree(root := tmp_path / "tree").create()
+    (root / theirs).mkdir(parents=True)
+    (root / theirs).chmod(0o555)
+    (script := tmp_path / "script.py").write_text(
+        "import sys, torch, inductor_dedup\n"
+        "from inductor_dedup import testing\n"
+        "device = testing.enable()\n"
+        "inductor_dedup.install(cache_dir=sys.argv[1])\n"
+        "print(torch.compile(lambda x: x + 1)(torch.ones(3, device=device)).sum().item())\n"
+    )
+    as_a_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    done = finish([*as_a_user, sys.executable, script, root], {})
+    assert (done.stdout, done.stderr.count("store fell back to stock")) == ("6.0\n", 1)
+    assert str(root / theirs) in done.stderr
+
+
+def test_records_behind_a_link_are_listed_and_not_cleaned(root, device, tmp_path, capsys):
+    run(device)
+    (root / "tunings").rename(tmp_path / "shipped")
+    (root / "tunings").symlink_to(tmp_path / "shipped")
+    assert main(["clean", "--cache-dir", str(root), "--max-size", "0"]) == 0
+    assert main(["ls", "--cache-dir", str(root)]) == main(["diff", str(root), str(root)]) == 0
+    printed = capsys.readouterr().out
+    assert "BLOCK=32" in printed and "0 differ, 1 agree" in printed

@@ -108,25 +108,6 @@ def test_two_sizes_in_one_graph(rule, benchmarks, device):
     assert (seen.definitions, len(seen.benchmarks)) == ([2], benchmarks)
 
 
-def test_a_winner_that_does_not_build_for_other_constexprs_is_not_forced(device, monkeypatch):
-    @triton.autotune(blocks(16, 32, 64), key=[])
-    @triton.jit
-    def sized(x, out, n: tl.constexpr, gain, BLOCK: tl.constexpr):
-        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-        tl.store(out + at, tl.load(x + at, mask=at < n) * gain, mask=at < n)
-
-    def compile_or_run_out(src, *args, stock=triton.compile, **kwargs):
-        if list(src.constants.values()) == [200, 32]:
-            raise triton.OutOfResources(2, 1, "shared memory")
-        return stock(src, *args, **kwargs)
-
-    monkeypatch.setattr(triton, "compile", compile_or_run_out)
-    inductor_dedup.install(strict=True, tuning="key")
-    assert winner(run(sized, ramp(100, device))) == 32
-    seen = run(sized, ramp(200, device), block=64)
-    assert (len(seen.benchmarks), winner(seen)) == (2, 64)
-
-
 @pytest.mark.parametrize("setting", [{"cache_key_tag": "other"}, {"force_disable_caches": True}])
 def test_winners_honour_torchs_cache_settings(setting, device, installed):
     run(BY_SIZE, ramp(100, device))

@@ -109,8 +109,9 @@ def doctor(options: Namespace) -> int:
         if settings.enabled
         else "INDUCTOR_DEDUP is off"
     )
+    reasons = {"off": off, "needless": "this torch does the same itself"}
     stages = {
-        name: {"state": value, "why": off if value == "off" else state.fallbacks.get(name)}
+        name: {"state": value, "why": reasons.get(value, state.fallbacks.get(name))}
         for name, value in state.stages.items()
     }
     facts = {

@@ -31,7 +31,10 @@ def _is_users(autotuner: Any) -> bool:
 
 
 class BestConfig:
-    """Inductor's ``.best_config`` record for one text. With it, only the winner is compiled."""
+    """Inductor's ``.best_config`` file for one text. With it, only the winner is compiled.
+
+    Its copy in Redis is left alone: Inductor opens a client for each, and our records are there.
+    """
 
     def __init__(self, kernel: Kernel) -> None:
         self.winner: Fields | None = None
@@ -44,6 +47,7 @@ class BestConfig:
             [find(f"{_MODULE}:config_from_dict")(config) for config in configs]
         )
         meta = find("torch._inductor.codegen.triton:TritonKernel.inductor_meta_common")()
+        meta = {**meta, "autotune_remote_cache": False}
         look_up = find(f"{_MODULE}:check_autotune_cache")
         left, self._cache, _ = look_up(self._configs, path_of(kernel.source), meta)
         if len(left) == 1:
@@ -85,6 +89,19 @@ class Tuning:
     def configs(self) -> list[Fields]:
         """Those that could be built and loaded."""
         return [config_of(launcher) for launcher in self.autotuner.launchers]
+
+    @property
+    def declared(self) -> list[Fields]:
+        """All of the kernel's configs."""
+        grids = self.autotuner.inductor_meta["precomputed_grids"]
+        return [kernel_text.config_fields(grid["config"]) for grid in grids]
+
+    def adopt(self, launcher: Any) -> dict[Any, float]:
+        """Timings that make stock pick a launcher that has just lost the benchmark."""
+        if getattr(launcher, "_is_static", False):  # later releases unload each loser at once
+            results = self.autotuner.compile_results
+            next(each for each in results if each.config is launcher.config).make_launcher()
+        return {launcher: 0.0}
 
     def benchmark_without_modes(self) -> dict[Any, float]:
         """A graph first runs under modes of torch's own, which slow each flush of the L2 cache."""

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import contextvars
 import inspect
-import re
 import sys
 import types
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from triton.runtime.jit import KernelInterface
 
+from ..scoping import scoped
 from .patching import Patches, find
+from .runtime import around_compiles
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _LIBRARIES = {"torch", "triton", "numpy", *sys.stdlib_module_names}
-_INDEX = re.compile(r"\b(kernel_idx|constant_args_idx) = \d+")
-_AOT_PICKLER = "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCachePickler"
+_MAKER = "inductor_dedup"  # the attribute that we add to keys and to entries
 
 
-def _nodes(gm: Any) -> Iterator[Any]:
+def nodes_of(gm: Any) -> Iterator[Any]:
+    """The nodes of ``gm`` and of its subgraphs."""
     for module in gm.modules() if gm is not None else ():
         if isinstance(module, torch.fx.GraphModule):
             yield from module.graph.nodes
@@ -33,7 +34,7 @@ def launched_kernels(gm: Any) -> list[Any]:
         find(f"{_HOPS}:triton_kernel_wrapper_{kind}") for kind in ("mutation", "functional")
     ]
     table = find(f"{_HOPS}:kernel_side_table")
-    return [table.get_kernel(n.kwargs["kernel_idx"]) for n in _nodes(gm) if n.target in launches]
+    return [table.get_kernel(n.kwargs["kernel_idx"]) for n in nodes_of(gm) if n.target in launches]
 
 
 def _code_names(code: types.CodeType) -> list[str]:
@@ -41,25 +42,33 @@ def _code_names(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(name for inner in nested for name in _code_names(inner))]
 
 
-def _kernels_named_by(value: Any, names: list[str], seen: set[int]) -> Iterator[Any]:
+def _is_users(module: object) -> bool:
+    return str(module).partition(".")[0] not in _LIBRARIES
+
+
+def _named_by(function: types.FunctionType) -> list[Any]:
+    """What a function's names could stand for, through any chain of the user's modules."""
+    names = list(dict.fromkeys(_code_names(function.__code__)))
+    found = [*inspect.getclosurevars(function).nonlocals.values()]
+    found += map(function.__globals__.get, names)
+    opened = set()
+    for value in found:  # which grows, by each module once
+        if isinstance(value, types.ModuleType) and id(value) not in opened:
+            opened.add(id(value))
+            found += map(vars(value).get, names if _is_users(value.__name__) else ())
+    return found
+
+
+def _kernels_reached_by(body: Any) -> Iterator[Any]:
     """The kernels that a function could launch, through the user's functions and modules."""
-    if isinstance(value, types.ModuleType):
-        package = value.__name__.partition(".")[0]
-        for name in () if package in _LIBRARIES else names:
-            rest = [other for other in names if other != name]
-            yield from _kernels_named_by(vars(value).get(name), rest, seen)
-    elif id(value) in seen:
-        return
-    elif isinstance(value, KernelInterface):
-        seen.add(id(value))
-        yield value
-    elif isinstance(value, types.FunctionType):
-        seen.add(id(value))
-        if str(value.__module__).partition(".")[0] not in _LIBRARIES:
-            names = _code_names(value.__code__)
-            cells = inspect.getclosurevars(value).nonlocals.values()
-            for member in (*cells, *map(value.__globals__.get, names)):
-                yield from _kernels_named_by(member, names, seen)
+    values, seen = [body], set()
+    for value in values:  # which grows, by each function once
+        if id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, KernelInterface):
+                yield value
+            elif isinstance(value, types.FunctionType) and _is_users(value.__module__):
+                values += _named_by(value)
 
 
 def kernels_inside_ops(gm: Any) -> list[Any]:
@@ -70,11 +79,11 @@ def kernels_inside_ops(gm: Any) -> list[Any]:
     known = find("torch._library.triton:triton_ops_to_kernels")
     definitions = find("torch._library.custom_ops:OPDEFS")
     kernels = []
-    for target in dict.fromkeys(node.target for node in _nodes(gm)):
+    for target in dict.fromkeys(node.target for node in nodes_of(gm)):
         name = getattr(target, "_qualified_op_name", None) or getattr(target, "_name", None)
         if isinstance(name, str) and name in known:
             body = getattr(definitions.get(name), "_abstract_fn", None)
-            kernels += [*known[name], *_kernels_named_by(body, [], set())]
+            kernels += [*known[name], *_kernels_reached_by(body)]
     return kernels
 
 
@@ -84,60 +93,39 @@ def extend_keys(patches: Patches, extra: Callable[[Any], object]) -> None:
     def details(original: Any, self: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
         original(self, gm, *args, **kwargs)
         if (value := extra(gm)) is not None:
-            self.inductor_dedup = value
+            setattr(self, _MAKER, value)
 
     patches.wrap("torch._inductor.codecache:FxGraphHashDetails.__init__", details, "self", "gm")
 
 
-def is_inference(gm: Any) -> bool:
-    """Whether ``gm``, as Dynamo traced it, certainly gets no backward graph."""
-    for node in _nodes(gm):
-        if node.op in ("call_function", "call_method"):
-            name = str(getattr(node.target, "__name__", node.target))
-            if "grad" in name or "inference_mode" in name or node.kwargs.get("requires_grad"):
-                return False  # it may turn gradients on
-        elif node.op != "output" and torch.is_grad_enabled():
-            value = node.meta.get("example_value", node.meta.get("val"))
-            if value is None or getattr(value, "requires_grad", False):
-                return False
-    return True
+def check_hits(patches: Patches, maker: Callable[[], str | None], hit: Callable[[], None]) -> None:
+    """Keep a compile from using cached user kernels that another ``maker()`` defined.
 
+    A graph may get its kernels only after its key is made: from a tensor subclass, a backward
+    formula or a custom pass. Its key is then stock's, so the entry itself says who made it.
+    An artifact that is loaded outside a compile is always accepted. ``hit`` hears of each graph
+    with user kernels that is used.
+    """
+    compiling = contextvars.ContextVar("compiling", default=False)
 
-def _without_indices(reduced: Any) -> Any:
-    """A graph module's pickle form, with the side table's indices taken out of its code."""
-    if isinstance(reduced, tuple):
-        return tuple(map(_without_indices, reduced))
-    if isinstance(reduced, dict) and isinstance(reduced.get("_code"), str):
-        return {**reduced, "_code": _INDEX.sub("", reduced["_code"])}
-    return reduced
+    def made(original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(graph, *args, **kwargs)
+        if _has_kernels(graph) and (name := maker()):
+            setattr(graph, _MAKER, name)
 
-
-def ignore_side_table_indices(patches: Patches, when: Callable[[Any], bool]) -> None:
-    """Leave the indices out of AOTAutograd's key, as Inductor's does, if ``when(graph)``."""
-    own_reducer = "_reduce_graph_module_for_cache_key"  # in later releases
-
-    def pickler(original: Any, self: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, gm, *args, **kwargs)
-        if not when(gm):
-            return
-        if reduce := getattr(type(self), own_reducer, None):
-            this = weakref.proxy(self)
-            setattr(self, own_reducer, lambda module: _without_indices(reduce(this, module)))
-        else:
-            self.dispatch_table[type(gm)] = lambda module: _without_indices(module.__reduce__())
-
-    patches.wrap(f"{_AOT_PICKLER}.__init__", pickler, "self", "gm")
-
-
-def on_hit(patches: Patches, hit: Callable[[], None]) -> None:
-    """Call ``hit`` when a graph that holds user kernels is loaded from a cache."""
-
-    def post_compile(original: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if "custom_kernel=True" in getattr(result[0], "source_code", ""):
+    def post_compile(original: Any, graph: Any, cache_info: Any, *args: Any, **kwargs: Any) -> Any:
+        if _has_kernels(graph) and compiling.get() and getattr(graph, _MAKER, None) != maker():
+            return None, cache_info  # stock's answer for an entry that it cannot use
+        result = original(graph, cache_info, *args, **kwargs)
+        if _has_kernels(result[0]):
             hit()
         return result
 
-    patches.wrap(
-        "torch._inductor.codecache:FxGraphCache.cache_hit_post_compile", post_compile, "graph"
-    )
+    around_compiles(patches, lambda: scoped(compiling, True))
+    patches.wrap("torch._inductor.output_code:CompiledFxGraph.__init__", made)
+    path = "torch._inductor.codecache:FxGraphCache.cache_hit_post_compile"
+    patches.wrap(path, post_compile, "graph", "cache_info")
+
+
+def _has_kernels(graph: Any) -> bool:
+    return "custom_kernel=True" in (getattr(graph, "source_code", None) or "")

@@ -13,7 +13,11 @@ FLAG = "dedup_user_triton_kernels"
 
 
 def add_flag(patches: Patches, default: bool) -> Callable[[], bool]:
-    """Add ``torch._inductor.config.dedup_user_triton_kernels``. Returns its reader."""
+    """Add ``torch._inductor.config.dedup_user_triton_kernels``. Returns its reader.
+
+    Why it is safe to keep the flag out of torch's cache keys: it changes only graphs with user
+    kernels, and while it is on, the keys or entries of those name this package.
+    """
     config = find("torch._inductor.config:")
     entries = find("torch._inductor.config:_config")
     entry_type = find("torch.utils._config_module:_ConfigEntry")

@@ -20,6 +20,7 @@ from ..memo import Memo
 from . import kernel_text
 from .loading import Kernel
 from .patching import Guard, Patches, find
+from .reset_arguments import as_stock_reads
 from .sites import Site
 
 _DEFINE = "torch._inductor.codegen.wrapper:PythonWrapperCodegen.define_user_defined_triton_kernel"
@@ -36,7 +37,9 @@ _LATER_PARAMETERS = ("epilogue_fusion", "launch_kwargs")
 _AS_CODE, _AS_STRING = "emit_triton_kernel_definition", "define_kernel"
 _ATTRIBUTE = "_inductor_dedup_module"
 
-_node: contextvars.ContextVar[Any] = contextvars.ContextVar("node", default=(None, None))
+_node: contextvars.ContextVar[Any] = contextvars.ContextVar(
+    "node", default=(None, None, frozenset())
+)
 
 
 @dataclass
@@ -74,7 +77,11 @@ class Draft:
 
 @dataclass
 class Module:
-    """The user kernels of one generated module, over all its partitions and subgraphs."""
+    """The user kernels of one generated module, over all its partitions and subgraphs.
+
+    Why it is safe: sites share a definition only if the whole text that stock wrote for them is
+    equal. A site skips that comparison only if stock's own key and ours both match an earlier one.
+    """
 
     definitions: dict[Hashable, Draft] = field(default_factory=dict)  # by identity
     repeats: dict[Hashable, Draft] = field(default_factory=dict)  # by stock's key and ours
@@ -132,10 +139,12 @@ class Request:
         self.module: Module = vars(root).setdefault(_ATTRIBUTE, Module())
 
     def restore_declaration(self) -> None:
-        """Give back the ``restore_value`` and ``reset_to_zero`` that tracing may have lost."""
-        declared = self.site.declaration
-        self.site.arguments["restore_value_args"] = list(declared.restore_value)
-        self.site.arguments["reset_to_zero_args"] = list(declared.reset_to_zero)
+        """Give stock the author's ``restore_value`` and ``reset_to_zero``, as it will read them."""
+        site = self.site
+        parameters = site.arguments["kernel"].arg_names
+        for option in ("restore_value", "reset_to_zero"):
+            names = site.pointers_among(getattr(site.declaration, option))
+            site.arguments[f"{option}_args"] = as_stock_reads(names, parameters, site.passed)
 
     def write(self, our_key: Hashable) -> Draft | None:
         """Run stock. Returns its draft, or None if this very launch has been seen before."""
@@ -185,7 +194,10 @@ class Request:
 
 
 def memoise_grid_printing(patches: Patches, enabled: Callable[[], bool], memo: Memo[str]) -> None:
-    """Stock prints each config's grid three times at every site, even to find it in its cache."""
+    """Stock prints each config's grid three times at every site, even to find it in its cache.
+
+    Why it is safe: only whole numbers are kept, whose text depends on the printer and the value.
+    """
 
     def printing(original: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not isinstance(args[0], sympy.Integer) or not enabled():
@@ -231,15 +243,17 @@ def intercept(
         # Stock asks its node for these just before it defines; the autotuner is not passed on.
         answer = original(node)
         with guard():
-            _node.set((node.kernel_idx, id(answer[1])))
+            outputs = getattr(node, "mutation_outputs", ())  # none yet, while it is being made
+            mutated = frozenset(name for out in outputs for name in out.get_mutation_names())
+            _node.set((node.kernel_idx, id(answer[1]), mutated))
         return answer
 
     def request_for(original: Any, *args: Any, **kwargs: Any) -> Request:
         arguments = bind(*args, **kwargs)
         wrapper = arguments.pop("self")
-        index, configs = _node.get()
+        index, configs, mutated = _node.get()
         traced = side_table.get_kernel(index) if configs == id(arguments["configs"]) else None
-        return Request(original, wrapper, Site(arguments, traced))
+        return Request(original, wrapper, Site(arguments, traced, mutated))
 
     def defining(original: Any, *args: Any, **kwargs: Any) -> Any:
         request = None

@@ -1,7 +1,7 @@
 """Dynamo's tracing of ``triton.cdiv`` and of grid functions.
 
-Both shortcuts let Dynamo trace the first call, so that it installs the guards it always
-would, and compute further calls only from values that those guards already cover.
+Why it is safe: both shortcuts let Dynamo trace the first call, so that it installs the guards it
+always would, and compute further calls only from values that those guards already cover.
 """
 
 from __future__ import annotations
@@ -81,7 +81,10 @@ def fold_helpers(patches: Patches, enabled: Callable[[], bool], guard: Guard) ->
 
 @functools.lru_cache(maxsize=1024)
 def _globals_read(code: types.CodeType) -> tuple[str, ...] | None:
-    """The globals of a straight-line function of one argument; None for any other function."""
+    """The globals of a straight-line function of one argument; None for any other function.
+
+    Safe to memoise: a code object cannot change, and the globals' values are looked up each time.
+    """
     instructions = list(dis.get_instructions(code))
     if code.co_argcount != 1 or not all(i.opname.startswith(_STRAIGHT_LINE) for i in instructions):
         return None

@@ -16,6 +16,8 @@ from ..errors import UnsupportedTorchError
 from ..fingerprint import Fields
 
 _TUNING = "dedup_tuning"  # the entry of inductor_meta that holds the tuning key
+_EFFECTS = "dedup_effects"  # the one that says what a tuning writes
+_EFFECTS_ENTRY = re.compile(rf"'{_EFFECTS}': (\('\w+', \[[\d, ]*\]\))")
 _REMOTE, _WAS_REMOTE = "autotune_remote_cache", "dedup_remote"
 _TUNING_ENTRY = re.compile(rf"'{_TUNING}': '([\w=-]+)'")
 _CONFIGS = re.compile(r"^(@triton_heuristics\.user_autotune\(\n +configs=)(.*),$", re.MULTILINE)
@@ -65,10 +67,28 @@ def tuning_of(origin: str | Mapping[str, Any]) -> dict[str, Any] | None:
     return json.loads(base64.urlsafe_b64decode(encoded)) if encoded else None
 
 
+def with_effects(text: str, text_digest: str, written: list[int]) -> str:
+    """Note in ``text`` which of stock's texts it stands for, and where its written tensors go."""
+    return _with_meta(text, **{_EFFECTS: (text_digest, written)})
+
+
+def effects_of(origin: str | Mapping[str, Any]) -> tuple[str, list[int]]:
+    """What ``with_effects`` noted, from a source or its ``inductor_meta``. Empty if nothing."""
+    if isinstance(origin, str):
+        effects = (match := _EFFECTS_ENTRY.search(origin)) and ast.literal_eval(match[1])
+    else:
+        effects = origin.get(_EFFECTS)
+    return effects or ("", [])
+
+
+def without_redis(source: str) -> str:
+    """``source`` with Inductor's remote record of a winner out of reach."""
+    return _with_meta(source, **{_REMOTE: False, _WAS_REMOTE: tunes_remotely(source)})
+
+
 def without_best_config(source: str) -> str:
-    """``source`` with Inductor's own records of a winner out of reach."""
-    hidden = {"autotune_local_cache": False, _REMOTE: False}
-    return _with_meta(source, **hidden, **{_WAS_REMOTE: tunes_remotely(source)})
+    """``source`` with both of Inductor's own records of a winner out of reach."""
+    return _with_meta(without_redis(source), autotune_local_cache=False)
 
 
 def tunes_remotely(origin: str | Mapping[str, Any]) -> bool:
@@ -96,7 +116,9 @@ def configs_of(source: str) -> dict[Fields, str] | None:
 
 def with_config(source: str, config: str) -> str:
     """``source`` with a single config. It builds the same binary as the whole would for it."""
-    return _CONFIGS.sub(lambda match: f"{match[1]}[{config}],", source, count=1)
+    source = _CONFIGS.sub(lambda match: f"{match[1]}[{config}],", source, count=1)
+    # From torch 2.13, a lone config that is too big would be run without pipelining.
+    return _with_meta(source, dynamic_disable_pipelining=False)
 
 
 def function_text(source: str) -> str:

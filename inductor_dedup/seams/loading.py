@@ -65,6 +65,11 @@ class Kernel:
         source = kernel_text.without_best_config(self.source)
         return dataclasses.replace(self, source=source, wanted=list(self.configs))
 
+    def without_redis(self) -> Kernel:
+        """A kernel for which Inductor does not ask Redis for a winner."""
+        source = kernel_text.without_redis(self.source)
+        return dataclasses.replace(self, source=source, best_config=None)
+
     def fingerprint(self) -> Source:
         """Which kernel of the report this is. From a cache, its text may be all there is."""
         if self.origin:
@@ -99,6 +104,31 @@ def resolve(loaded: Any) -> Any:
     """The kernel object that a loader's answer stands for."""
     future = find("torch._inductor.codecache:CodeCacheFuture")
     return loaded.result() if isinstance(loaded, future) else loaded
+
+
+def when_loaded(
+    load: Callable[[], Any],
+    then: Callable[[Any], object],
+    otherwise: Callable[[Exception], Any] | None = None,
+) -> Any:
+    """A loader's answer, without waiting for it. ``then`` is given the kernel object.
+
+    If loading fails, now or in a worker, the answer is that of ``otherwise(error)``.
+    """
+
+    def outcome(step: Callable[[], Any]) -> Any:
+        try:
+            loaded = step()
+        except Exception as error:
+            if otherwise is None:
+                raise
+            return resolve(otherwise(error))
+        if isinstance(loaded, find("torch._inductor.codecache:CodeCacheFuture")):
+            return find("torch._inductor.codecache:LambdaFuture")(lambda: outcome(loaded.result))
+        then(loaded)
+        return loaded
+
+    return outcome(load)
 
 
 def while_waiting(

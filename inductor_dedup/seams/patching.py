@@ -48,6 +48,9 @@ class Patches:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
 
+    def __len__(self) -> int:
+        return len(self._undo)
+
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)
 

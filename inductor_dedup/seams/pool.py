@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import threading
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any
 
 import triton
 
+from ..scoping import scoped
 from . import loading
 from .declarations import LAUNCH, LAUNCH_PARAMETERS
 from .patching import Patches, exists, find
@@ -54,23 +56,30 @@ def start() -> None:
 
 
 def hash_as_workers_do(patches: Patches, enabled: Callable[[], bool]) -> None:
-    """Let this process and the workers find each other's binaries.
+    """Let this process and the workers find each other's binaries of user kernels.
 
     Torch 2.11 and 2.12 switch to their own ``ptxas`` at the first kernel. By then Triton has
     memoised the old one's version here, but not in workers, and the version is in its hashes.
+
+    Why it is safe: the hash then names the ``ptxas`` that really builds the binary. All other
+    kernels keep stock's hashes, and so stock's cached binaries.
     """
-    switch = f"{_MODULE}:_set_triton_ptxas_path"
     version = "triton.backends.nvidia.compiler:get_ptxas_version"
-    if not (exists(switch) and exists(f"{version}.cache_clear")):
+    if not (exists(f"{_MODULE}:_set_triton_ptxas_path") and exists(f"{version}.cache_clear")):
         return
-    forget_once = functools.cache(find(f"{version}.cache_clear"))
+    afresh = functools.cache(find(f"{version}.__wrapped__"))
+    users = contextvars.ContextVar("users", default=False)
 
-    def set_path(original: Callable[[], None]) -> None:
-        original()
-        if enabled():
-            forget_once()
+    def get_version(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return (afresh if users.get() else original)(*args, **kwargs)
 
-    patches.wrap(switch, set_path)
+    def precompile(original: Any, autotuner: Any, *args: Any, **kwargs: Any) -> Any:
+        with scoped(users, autotuner.custom_kernel and enabled()):
+            return original(autotuner, *args, **kwargs)
+
+    patches.wrap(version, get_version)
+    autotuner = "torch._inductor.runtime.triton_heuristics:CachingAutotuner"
+    patches.wrap(f"{autotuner}._precompile_config", precompile)
 
 
 def build_launcher(signature: dict[str, str]) -> threading.Thread:

@@ -60,6 +60,7 @@ class Site:
 
     arguments: dict[str, Any]
     traced: Any  # the side table's kernel for this site, which may be an autotuner; or None
+    mutated: frozenset[str]  # the names of the buffers that this launch writes
 
     @functools.cached_property
     def source(self) -> Source:
@@ -92,6 +93,23 @@ class Site:
             for name, value in self.arguments["kwargs"].items()
             if isinstance(value, node)
         }
+
+    @functools.cached_property
+    def passed(self) -> list[str]:
+        """The parameters that Inductor passes at launch, in order."""
+        kwargs, parameters = self.arguments["kwargs"], self.arguments["kernel"].params
+        return [p.name for p in parameters if p.name in kwargs and not p.is_constexpr]
+
+    def pointers_among(self, names: Iterable[str]) -> list[str]:
+        """Those of these parameters that are given a tensor, not None or a descriptor."""
+        kwargs, tensors = self.arguments["kwargs"], self._tensors
+        return [n for n in names if n in self.passed and n in tensors and tensors[n] is kwargs[n]]
+
+    def written_positions(self) -> list[int]:
+        """Where, among the arguments passed, are the tensors that a tuning changes."""
+        names = {name for name, t in self._tensors.items() if t.get_name() in self.mutated}
+        names.update(self.pointers_among(self.declaration.reset_to_zero))
+        return [index for index, name in enumerate(self.passed) if name in names]
 
     def _scalars(self, *, sizes: bool) -> list[tuple[str, Any]]:
         key = self.declaration.key
@@ -138,7 +156,8 @@ class Site:
 
     def launch(self, meta: dict[str, Any]) -> Fields:
         """What makes a loaded kernel differ without changing its binaries."""
-        kept = [(n, meta[n]) for n in ("restore_value", "reset_to_zero") if n in meta]
+        declared = ((n, getattr(self.declaration, n)) for n in ("restore_value", "reset_to_zero"))
+        kept = [(n, tuple(self.pointers_among(names))) for n, names in declared if n in meta]
         fields = [*kept, ("device", meta["device"].index)]
         grids = self.arguments["grids"]
         if len(grids) < 2:  # a lone grid is passed at each launch; several are baked in

@@ -15,7 +15,9 @@ _PURE = ("add", "sub", "mul", "sym_min", "sym_max", "eq", "ne", "lt", "le", "gt"
 def memoise(patches: Patches, launching: Launching, guard: Guard) -> None:
     """Have stock work out each result once for a compile.
 
-    Every call still gets a node of its own, because tracers tell nodes apart by identity.
+    Why it is safe: these operations read only their operands, which are the key, after the
+    replacements known at that moment. Every call still gets a node of its own, because tracers
+    tell nodes apart by identity.
     """
     node = find(_NODE, "expr", "shape_env", "pytype", "hint")
     recording = find("torch.fx.experimental.proxy_tensor:get_proxy_mode")

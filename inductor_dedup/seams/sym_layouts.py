@@ -17,7 +17,11 @@ _QUESTIONS = (
 
 
 def memoise(patches: Patches, launching: Launching, guard: Guard) -> None:
-    """Have stock answer once for each layout, and again whenever it has learnt more of sizes."""
+    """Have stock answer once for each layout, and again whenever it has learnt more of sizes.
+
+    Why it is safe: the answer follows from sizes, strides and the shape environment's knowledge,
+    all of which are in the key. The first asking has already added any guard that it needs.
+    """
     fake = find("torch._subclasses:FakeTensor")
     recording = find("torch.fx.experimental.proxy_tensor:get_proxy_mode")
 

@@ -16,7 +16,11 @@ def is_imported() -> bool:
 
 
 def extend_keys(patches: Patches, extra: Callable[[], str | None]) -> None:
-    """Add ``extra()``, unless it is None, to the environment's share of both keys."""
+    """Add ``extra()``, unless it is None, to the environment's share of both keys.
+
+    Why it is safe: it only adds. vLLM makes its keys before tracing, so they cannot depend on
+    whether the model has user kernels.
+    """
 
     def compile_factors(original: Any, *args: Any, **kwargs: Any) -> Any:
         factors = original(*args, **kwargs)

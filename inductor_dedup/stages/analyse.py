@@ -16,7 +16,12 @@ from .context import Context
 
 
 class Analyse:
-    """Both memos are keyed by values read at each call, so a rebound global is a miss."""
+    """Answers a repeated request for the mutation analysis, or for a kernel's text, from memory.
+
+    Why it is safe: both memos are keyed by all that stock's answer is computed from, read afresh at
+    each call, so a rebound global is a miss. A kernel or argument that cannot be described is never
+    looked up, and a failed analysis is shared only between callers of one kind.
+    """
 
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context, self._guard = context, context.guard("analyse")

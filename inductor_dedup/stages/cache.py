@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import functools
 import os
-import tempfile
 from collections.abc import Iterator
 
 from ..seams import runtime
@@ -59,8 +58,7 @@ def _move_to_tree(context: Context, patches: Patches) -> None:
     tree = Tree(context.settings.cache_dir)
     try:
         tree.create()
-        with tempfile.TemporaryFile(dir=tree.root, buffering=0) as probe:
-            probe.write(b"\0")  # Inductor and Triton fail where they cannot write
+        tree.check_writable()
         tree.follow_move()
     except OSError as error:
         context.faults.fall_back(["store"], error)

@@ -49,7 +49,11 @@ def _job_key(origin: Origin, config: Fields) -> Hashable:
 
 
 class Compile:
-    """While the pool is starting, this process compiles, and hands over the rest when it can."""
+    """While the pool is starting, this process compiles, and hands over the rest when it can.
+
+    Why it is safe: the memos and the turns only say what need not be started again. Stock finds
+    each binary by Triton's own hash, so a wrong entry costs a build and never gives another binary.
+    """
 
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context, self._guard = context, context.guard("compile")

@@ -11,7 +11,16 @@ from typing import Any
 from ..errors import UnsupportedTorchError
 from ..fingerprint import Binary, Definition, IndescribableError, TuningKey, digest
 from ..memo import Memo
-from ..seams import autotuner, declarations, definitions, fx_workers, kernel_text, loading
+from ..seams import (
+    added_tunings,
+    autotuner,
+    declarations,
+    definitions,
+    fx_workers,
+    kernel_text,
+    loading,
+    reset_arguments,
+)
 from ..seams.definitions import Draft, Request
 from ..seams.loading import Kernel, Loader, Origin
 from ..seams.patching import Patches
@@ -27,9 +36,11 @@ class Define:
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context, self._guard = context, context.guard("define")
         self._rule = context.settings.tuning
-        self._defined: Memo[Kernel] = context.memo()  # by text
+        self._defined: Memo[Kernel] = context.memo()  # by whole text, so it cannot mix two up
         declarations.capture(patches, self._guard)
         definitions.intercept(patches, self._define, context.enabled, self._guard)
+        reset_arguments.ignore_grid_sizes(patches)
+        added_tunings.hide(patches, self._guard)
         fx_workers.keep_kernels_here(patches, context.enabled, self._guard)
         loading.intercept(patches, self._kernel_for, self._load)
 
@@ -107,6 +118,11 @@ class Define:
     def _prepare(self, request: Request, draft: Draft, definition: Definition) -> Kernel:
         """Finish the text of a new definition, and describe it for the later stages."""
         site, device = request.site, hardware(draft.triton_meta)
+        if len(definition.configs) > 1:
+            text = definition.text[:32]
+            if added_tunings.stock_has_tuned(draft.entry_and_source()[1]):
+                added_tunings.note_tuned(text)
+            draft.text = kernel_text.with_effects(draft.text, text, site.written_positions())
         if tuning := self._tuning_key(site, definition, device):
             draft.text = kernel_text.with_tuning(draft.text, tuning.to_dict())
         entry, source = draft.entry_and_source()

@@ -1,4 +1,8 @@
-"""Keeps cache entries made with us apart from stock's, and from those of other releases."""
+"""Keeps cached graphs whose kernels we defined apart from stock's, and from other releases'.
+
+Why it is safe: we only add to torch's keys. A graph without user kernels compiles to stock's code,
+so it keeps stock's key. Of the stages only ``define`` changes that code, so no other is in the key.
+"""
 
 from __future__ import annotations
 
@@ -35,14 +39,14 @@ def _facts(kernels: list[Any], *, authored: bool) -> list[str]:
 
 
 def attach(context: Context, patches: Patches) -> None:
-    """While the flag is on, put our source and settings into torch's cache keys and vLLM's."""
+    """While the flag is on, add our source and settings to torch's cache keys and vLLM's."""
     guard = context.guard("keys")
     _own_source()  # read now, before an upgrade on disk can replace the code that is running
 
     def ours() -> str | None:
         if not context.enabled():
             return None
-        return digest((_own_source(), context.settings.tuning, sorted(context.active)))
+        return digest((_own_source(), context.settings.tuning, "define" in context.active))
 
     def extra(gm: Any) -> object:
         if not context.enabled():
@@ -50,8 +54,10 @@ def attach(context: Context, patches: Patches) -> None:
         with guard():
             facts = _facts(cache_keys.launched_kernels(gm), authored=False)
             facts += _facts(cache_keys.kernels_inside_ops(gm), authored=True)
+            if not facts:
+                return None
             # A Python wrapper finds its winners as it loads; a cached C++ one would keep its own.
-            records = context.settings.records if facts and config.wraps_in_cpp() else "use"
+            records = context.settings.records if config.wraps_in_cpp() else "use"
             if records in ("use", "pin"):
                 return ours(), records, digest(facts)
         return uuid.uuid4().hex  # a miss is always safe
@@ -59,4 +65,4 @@ def attach(context: Context, patches: Patches) -> None:
     cache_keys.extend_keys(patches, extra)
     if vllm.is_imported():
         vllm.extend_keys(patches, ours)
-    cache_keys.on_hit(patches, lambda: context.ledger.graph(from_cache=True))
+    cache_keys.check_hits(patches, ours, lambda: context.ledger.graph(from_cache=True))

@@ -23,7 +23,10 @@ _compiling = contextvars.ContextVar("compiling", default=False)
 
 
 class Observe:
-    """Attached before the tune stage, so that it sees only the tunings that really happen."""
+    """Attached before the tune stage, so that it sees only the tunings that really happen.
+
+    Why its memo is safe: it only says which row of the report a loaded text belongs to.
+    """
 
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context, self._ledger, self._guard = context, context.ledger, context.guard("report")

@@ -13,6 +13,7 @@ from ..seams import (
     dynamo,
     fake_clones,
     fake_views,
+    pieces,
     shape_envs,
     sym_arithmetic,
     sym_layouts,
@@ -64,18 +65,12 @@ def decompose(context: Context, patches: Patches) -> None:
 
 
 def aot_key(context: Context, patches: Patches) -> None:
-    """Give identical inference graphs one AOTAutograd cache key.
-
-    A training entry holds a backward graph that looks its kernels up by index, so it keeps
-    stock's key. So does a graph with a kernel that only its index tells from another.
-    """
-    guard = context.guard("aot_key")
+    """Give the identical inference pieces of one compile one AOTAutograd cache key."""
 
     def applies(gm: Any) -> bool:
-        with guard():
-            kernels = cache_keys.launched_kernels(gm) if context.enabled() else []
-            unique = (source_of(jit_function(kernel)).unique_because for kernel in set(kernels))
-            return bool(kernels) and not any(unique) and cache_keys.is_inference(gm)
-        return False
+        # Nothing but its index tells a unique kernel from another.
+        kernels = cache_keys.launched_kernels(gm) if context.enabled() else []
+        unique = (source_of(jit_function(kernel)).unique_because for kernel in set(kernels))
+        return bool(kernels) and not any(unique)
 
-    cache_keys.ignore_side_table_indices(patches, applies)
+    pieces.share_keys(patches, applies, context.guard("aot_key"))

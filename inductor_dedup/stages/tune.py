@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import math
 import time
@@ -9,7 +10,16 @@ from typing import Any
 
 from ..errors import MissingRecordError
 from ..fingerprint import Fields
-from ..seams import autotuner, config, kernel_text, loading, pool, runtime
+from ..seams import (
+    added_tunings,
+    autotuner,
+    config,
+    kernel_text,
+    loading,
+    pool,
+    precompile,
+    runtime,
+)
 from ..seams.loading import Kernel, Loader
 from ..seams.patching import Patches
 from ..store.records import Record, label
@@ -38,11 +48,14 @@ class Tune:
             return winner
         if (winner := autotuner.best_config(kernel).winner) not in among:
             return None
-        # Inductor has a winner on record, though we have none. It is for this device alone.
-        if not runtime.is_rank():
-            return self._winners.remember(key, winner)
+        return self._record_untimed(kernel, winner)  # Inductor has a winner, though we have none
+
+    def _record_untimed(self, kernel: Kernel, winner: Fields) -> Fields | None:
+        if (key := full_key(kernel.tuning)) is None:
+            return None
         untimed = Record(key, runtime.versions(), winner, {}, {}, "", time.time())
-        return self._winners.offer(untimed, among, remote=remote)
+        remote = kernel_text.tunes_remotely(kernel.source)
+        return self._winners.offer(untimed, list(kernel.configs), remote=remote)
 
     def _defined(self, kernel: Kernel) -> None:
         """Tell the compile stage which configs will be needed."""
@@ -58,30 +71,56 @@ class Tune:
     def _load(self, kernel: Kernel, load: Loader) -> Any:
         if len(kernel.configs) < 2:
             return load(kernel)
-        winner = None
+        winner, frozen, captured = None, False, False
         with self._guard():
-            winner = self._known_winner(kernel)
-        if winner is None and self._mode == "pin":
+            frozen, captured = precompile.serves(kernel.source), precompile.is_capturing()
+            winner = None if frozen else self._known_winner(kernel)
+        if winner is None and self._mode == "pin" and not frozen:
             raise MissingRecordError(self._why_missing(kernel))
+        if frozen or captured:  # the text must stay as it is
+            if winner:
+                self._keep(kernel, winner)
+            return load(kernel)
         if winner is None:
-            return load(kernel if self._mode == "use" else kernel.untuned())
-        if self._mode == "pin" or self._surely_fits(kernel):
-            loaded = load(kernel.only(winner))
-        else:
-            try:
-                loaded = loading.resolve(load(kernel.only(winner)))
-            except Exception:  # if it is the user's error, loading the whole kernel shows it
-                log.debug("the known winner of %s does not fit here", kernel.entry, exc_info=True)
-                return load(kernel.untuned())
-        with self._context.guard("store")():
-            if self._mode != "skip":  # for artifacts that are loaded without us
-                autotuner.best_config(kernel).write(winner)
-        return loaded
+            return self._load_all(kernel, load, afresh=self._mode != "use")
+        return loading.when_loaded(
+            lambda: load(kernel.only(winner)),
+            then=lambda _: self._keep(kernel, winner),
+            otherwise=lambda error: self._load_despite(kernel, load, winner, error),
+        )
 
-    def _surely_fits(self, kernel: Kernel) -> bool:
-        """A winner tuned with other constexprs or another compiler may now be too big."""
-        exact = kernel.tuning is not None and kernel.tuning["rule"] == "size"
-        return exact and self._context.settings.matching == "strict"
+    def _keep(self, kernel: Kernel, winner: Fields) -> None:
+        """Leave behind what a tuning would have, for artifacts that are loaded without us."""
+        with self._context.guard("store")():
+            added_tunings.note_tuned(kernel_text.effects_of(kernel.source)[0])
+            if self._mode != "skip":
+                autotuner.best_config(kernel).write(winner)
+
+    def _load_all(self, kernel: Kernel, load: Loader, *, afresh: bool) -> Any:
+        def record_lone_survivor(loaded: Any) -> None:
+            # Where one config alone fits, stock tunes nothing, so no record would be made.
+            with self._guard():
+                left = [autotuner.config_of(each) for each in getattr(loaded, "launchers", ())]
+                if len(left) == 1 and left[0] in kernel.configs:
+                    self._record_untimed(kernel, left[0])
+
+        whole = kernel.untuned() if afresh else kernel
+        if self._winners.redis_has_failed:
+            whole = whole.without_redis()
+        return loading.when_loaded(lambda: load(whole), then=record_lone_survivor)
+
+    def _load_despite(self, kernel: Kernel, load: Loader, winner: Fields, error: Exception) -> Any:
+        """The known winner cannot be loaded. If that is the user's error, the rest show it too."""
+        log.debug("the known winner of %s does not fit here", kernel.entry, exc_info=error)
+        why = f"its winner, {label(winner)}, cannot be loaded here ({error})"
+        if self._mode == "pin":
+            raise MissingRecordError(f"records='pin' cannot pin {kernel.entry}: {why}") from error
+        afresh = True
+        with self._guard():
+            self._winners.report_misfit(full_key(kernel.tuning), why)
+            afresh = self._mode != "use" or autotuner.best_config(kernel).winner == winner
+        whole = dataclasses.replace(kernel, wanted=list(kernel.configs))
+        return self._load_all(whole, load, afresh=afresh)
 
     def _why_missing(self, kernel: Kernel) -> str:
         if kernel.tuning is None:
@@ -90,8 +129,8 @@ class Tune:
             why = "force_disable_caches is set"
         else:
             why = (
-                f"{self._winners.store.tree.tunings} has no record for {kernel.tuning['problem']}; "
-                "run once with records='use' to make it"
+                f"{self._winners.store.tree.tunings} has no usable record for "
+                f"{kernel.tuning['problem']}; run once with records='use' to make it"
             )
         return f"records='pin' cannot pin {kernel.entry}, because {why}"
 
@@ -99,7 +138,8 @@ class Tune:
         key = None
         with self._guard():
             key, remote = full_key(tuning.key), tuning.remote
-            if key and (winner := self._winners.recall(key, tuning.configs, remote=remote)):
+            winner = key and self._winners.recall(key, tuning.declared, remote=remote)
+            if winner in tuning.configs:
                 return tuning.skip(winner)
         if key is None:
             return tuning.benchmark()
@@ -107,9 +147,9 @@ class Tune:
         with self._guard():
             ran = {autotuner.config_of(each): each for each, ms in timings.items() if ms < math.inf}
             record = _record(key, timings, tuning)
-            winner = self._winners.offer(record, list(ran), remote=remote)
-            if winner != record.winner:  # another process was first
-                return {ran[winner]: timings[ran[winner]]}
+            winner = self._winners.offer(record, tuning.declared, remote=remote)
+            if winner != record.winner and winner in ran:  # another process was first
+                return tuning.adopt(ran[winner])
         return timings
 
 

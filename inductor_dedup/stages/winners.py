@@ -11,7 +11,7 @@ from ..fingerprint import Fields
 from ..memo import Memo
 from ..seams import config, runtime
 from ..seams.remote import RemoteCache
-from ..store.records import Record, Store
+from ..store.records import Record, RecordError, Store, config_meant, label, read
 from ..store.remote import NAMESPACE, RemoteStore
 from ..store.tree import Tree
 from .context import Context
@@ -28,7 +28,11 @@ def full_key(key: Key | None) -> Key | None:
 
 
 class Winners:
-    """The first winner recorded for a key is the one that every process adopts."""
+    """The first winner recorded for a key is the one that every process adopts.
+
+    Why it is safe: a winner is used only if it is one of the kernel's own configs, any of which
+    stock might have picked, and only if it loads.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context, self._guard = context, context.guard("store")
@@ -41,6 +45,10 @@ class Winners:
         """Looked up at each use, because hosts move Inductor's cache while running."""
         tree = Tree.in_use(self._context.settings.cache_dir)
         return Store(tree, self._context.faults.skipped_file)
+
+    @property
+    def redis_has_failed(self) -> bool:
+        return self._remote.get(()) is False
 
     def _ask_remote(self, ask: Callable[[RemoteStore], Record | None]) -> Record | None:
         """After one failure, which may have taken seconds, the remote cache is left alone."""
@@ -67,11 +75,27 @@ class Winners:
 
     def _fetch(self, key: Key, among: list[Fields]) -> Fields | None:
         record = self._ask_remote(lambda store: store.read(key, runtime.versions()))
-        if record is None or record.winner not in among:
+        if record is None or (winner := self._winner_of(record, among)) is None:
             return None
         if self._mode == "pin":  # which writes nothing
-            return self.remember(key, record.winner)
+            return self.remember(key, winner)
         return self.offer(record, among, remote=False)
+
+    def _winner_of(self, record: Record, among: list[Fields]) -> Fields | None:
+        try:
+            return config_meant(record.winner, among)
+        except RecordError as error:
+            path = self.store.path(record.key, record.versions)
+            name = str(path) if path.exists() else f"remote record {path.stem}"
+            self._context.faults.skipped_file(name, error)
+            return None
+
+    def report_misfit(self, key: Key | None, why: str) -> None:
+        """Warn of a winner that cannot be loaded, unless it won with other constexprs."""
+        if key is None or not (record := read(path := self.store.path(key, runtime.versions()))):
+            return
+        if key["rule"] == "size" or record.times_ms.get(label(record.winner)) is None:
+            self._context.faults.skipped_file(str(path), RecordError(why))
 
     def remember(self, key: Key, winner: Fields) -> Fields:
         """Keep ``winner`` for this process, unless it has one."""
@@ -84,12 +108,12 @@ class Winners:
 
         def stands(first: Record) -> bool:
             # A refresh replaces every record but those that other ranks have just refreshed.
-            fresh = self._mode == "use" or (runtime.is_rank() and first.created > self._since)
-            return fresh and first.winner in among
+            return self._mode == "use" or (runtime.is_rank() and first.created > self._since)
 
+        kept = record
         if self._mode != "skip":
             if remote:
-                record = self._ask_remote(lambda store: store.offer(record, stands)) or record
+                kept = self._ask_remote(lambda store: store.offer(record, stands)) or record
             with self._guard():
-                record = self.store.offer(record, stands)
-        return self.remember(record.key, record.winner)
+                kept = self.store.offer(kept, stands)
+        return self.remember(record.key, self._winner_of(kept, among) or record.winner)

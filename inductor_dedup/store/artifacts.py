@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from .files import children
+from .files import listing
 from .records import Record
 from .tree import Tree
 
 
 def _files(folder: Path) -> list[str]:
-    entries = (e for e in children(folder) if e.is_file(follow_symlinks=False))
+    entries = (e for e in listing(folder) if e.is_file(follow_symlinks=False))
     return sorted(entry.path for entry in entries if not entry.name.startswith("__grp__"))
 
 
@@ -29,7 +29,7 @@ def of_record(tree: Tree, record: Record) -> dict[str, list[str]]:
 
 def by_name(tree: Tree, kernel: str) -> dict[str, list[str]]:
     """For a kernel that was never tuned and so has no record: its files, by Triton's hash."""
-    entries = {entry.name: _files(Path(entry.path)) for entry in children(tree.triton)}
+    entries = {entry.name: _files(Path(entry.path)) for entry in listing(tree.triton)}
     return {
         name: files
         for name, files in sorted(entries.items())

@@ -7,6 +7,7 @@ under one must also be safe when two processes do it at once.
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import itertools
 import os
@@ -19,6 +20,7 @@ from .. import forking
 from .files import touch
 
 POLL_SECONDS = 0.01
+_STALE_RETRIES = 5
 MOST_HELD = 128  # each is an open file, and a process may be allowed as few as 1,024
 
 _held: weakref.WeakSet[Claim] = weakref.WeakSet()
@@ -47,7 +49,8 @@ class Claim:
         if not self._file.closed:
             with contextlib.suppress(OSError):
                 self._path.unlink()
-            self._file.close()
+            with contextlib.suppress(OSError):  # NFS may report here that the file is gone
+                self._file.close()
         for other in others:
             touch(other._path)
 
@@ -67,11 +70,13 @@ def _open(path: Path) -> BinaryIO:
     return open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "rb", buffering=0)
 
 
-def try_claim(folder: Path, name: str, stall_seconds: float) -> Claim | None:
-    """The claim on ``name``, or None while its holder has shown progress in ``stall_seconds``.
+def _idle_seconds(file: BinaryIO, folder: Path) -> float:
+    """The time since a claim was touched, by the file system's clock: machines' clocks differ."""
+    os.utime(folder)
+    return abs(os.stat(folder).st_mtime - os.fstat(file.fileno()).st_mtime)
 
-    Those who give up on a holder all move to the next file, so that one of them takes over.
-    """
+
+def _try_claim(folder: Path, name: str, stall_seconds: float) -> Claim | None:
     folder.mkdir(parents=True, exist_ok=True)
     for attempt in itertools.count():
         path = folder / f"{name}.{attempt}.lock"
@@ -80,13 +85,26 @@ def try_claim(folder: Path, name: str, stall_seconds: float) -> Claim | None:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                # The holder's clock may be ahead of ours.
-                if abs(time.time() - os.fstat(file.fileno()).st_mtime) < stall_seconds:
+                if _idle_seconds(file, folder) < stall_seconds:
                     break
             else:
                 stack.pop_all()
                 return Claim(path, file)
     return None
+
+
+def try_claim(folder: Path, name: str, stall_seconds: float) -> Claim | None:
+    """The claim on ``name``, or None while its holder has shown progress in ``stall_seconds``.
+
+    Those who give up on a holder all move to the next file, so that one of them takes over.
+    """
+    for _ in range(_STALE_RETRIES):
+        try:
+            return _try_claim(folder, name, stall_seconds)
+        except OSError as error:
+            if error.errno != errno.ESTALE:  # on NFS: its holder removed the file that we had open
+                raise
+    return _try_claim(folder, name, stall_seconds)
 
 
 def wait_for_claim(folder: Path, name: str, stall_seconds: float) -> Claim:

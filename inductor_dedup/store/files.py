@@ -37,15 +37,18 @@ def create_atomically(path: Path, content: str) -> bool:
     return True
 
 
-def children(folder: str | Path) -> list[os.DirEntry[str]]:
-    """What is in a folder; nothing if it is a link, is no folder, or has just been removed."""
+def listing(folder: str | Path) -> list[os.DirEntry[str]]:
+    """What is in a folder; nothing if it is no folder, or has just been removed."""
     try:
-        if os.path.islink(folder):
-            return []
         with os.scandir(folder) as entries:
             return list(entries)
     except OSError:
         return []
+
+
+def children(folder: str | Path) -> list[os.DirEntry[str]]:
+    """As ``listing``, but nothing behind a link: for code that changes or removes files."""
+    return [] if os.path.islink(folder) else listing(folder)
 
 
 def touch(path: str | Path) -> None:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import errno
 import hashlib
 import json
 import math
+import operator
 import os
+import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .claims import wait_for_claim
-from .files import children, create_atomically, touch, write_atomically
+from .files import create_atomically, listing, touch, write_atomically
 from .tree import Tree
 
 FORMAT_VERSION = 1
@@ -38,6 +41,40 @@ class NewerRecordError(RecordError):
 def label(config: Config) -> str:
     """A config on one line: ``BLOCK=64, num_warps=4``."""
     return ", ".join(f"{name}={value}" for name, value in config)
+
+
+def _from_label(text: str) -> Config:
+    pairs = (item.partition("=") for item in re.split(r",\s*(?=\w+\s*=)", text))
+    return tuple(sorted((name.strip(), value.strip()) for name, _, value in pairs))
+
+
+def _value(text: str) -> Any:
+    """What a person means by a value: 64, 64.0 and "64" are one, as are relu and 'relu'."""
+    try:
+        return ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError):
+        return {"true": True, "false": False, "null": None}.get(text.strip(), text.strip())
+
+
+def config_meant(winner: Config, configs: Sequence[Config]) -> Config:
+    """The one config that a winner stands for, which may have been typed or cut down by hand.
+
+    Raises:
+        RecordError: it stands for none of them, or for several.
+    """
+    if winner in configs:
+        return winner
+    for same in (operator.eq, lambda a, b: _value(a) == _value(b)):  # 1 before 1.0 and True
+        matches = [
+            config
+            for config in configs
+            if all(name in dict(config) and same(dict(config)[name], v) for name, v in winner)
+        ]
+        if len(matches) == 1:
+            return matches[0]
+    found = f"fits {len(matches)} of the kernel's configs" if matches else "is none of its configs"
+    choices = "; ".join(map(label, (matches or configs)[:3]))
+    raise RecordError(f"its winner, {label(winner) or '{}'}, {found}; write one such as {choices}")
 
 
 def _hash(data: dict[str, Any]) -> str:
@@ -86,6 +123,8 @@ def from_dict(data: Any) -> Record:
         raise RecordError("it has no format version")
     if data["format"] > FORMAT_VERSION:
         raise NewerRecordError(f"its format, {data['format']}, is newer than this release reads")
+    if type(data.get("winner")) is str:  # a label, copied from the times
+        data = {**data, "winner": dict(_from_label(data["winner"]))}
     for name, kind in {**_SHAPE, "triton_cache": str}.items():
         if type(data.get(name)) is not kind:
             raise RecordError(f"its {name!r} is missing or of the wrong type")
@@ -98,11 +137,14 @@ def from_dict(data: Any) -> Record:
     )
     if not valid:
         raise RecordError("one of its values is of the wrong type")
-    winner = sorted((n, v if type(v) is str else repr(v)) for n, v in data["winner"].items())
+    winner = tuple(sorted((n, v if type(v) is str else repr(v)) for n, v in data["winner"].items()))
+    if label(winner) not in data["times_ms"]:
+        with contextlib.suppress(RecordError):  # the kernel may have configs that were not timed
+            winner = config_meant(winner, list(map(_from_label, data["times_ms"])))
     return Record(
         data["key"],
         data["versions"],
-        tuple(winner),
+        winner,
         data["times_ms"],
         data["binaries"],
         data["triton_cache"],
@@ -110,7 +152,7 @@ def from_dict(data: Any) -> Record:
     )
 
 
-def read(path: str | Path) -> Record | None:
+def read(path: str | Path, *, retry: bool = True) -> Record | None:
     """The record in a file, or None if there is no such file."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
@@ -123,6 +165,8 @@ def read(path: str | Path) -> Record | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:
+        if retry and getattr(error, "errno", None) == errno.ESTALE:  # replaced, on another machine
+            return read(path, retry=False)
         raise RecordError(f"it cannot be read: {error}") from error
 
 
@@ -146,7 +190,7 @@ class Store:
 
     def all(self) -> list[tuple[str, Record]]:
         """Every record with its path, newest first."""
-        files = (file for folder in children(self.tree.tunings) for file in children(folder.path))
+        files = (file for folder in listing(self.tree.tunings) for file in listing(folder.path))
         records = self._usable(file.path for file in files if file.name.endswith(".json"))
         return sorted(records, key=lambda item: (-item[1].created, item[0]))
 
@@ -161,16 +205,20 @@ class Store:
         prefix = exact.name.partition("-")[0]
         paths = [str(exact)]
         if loose:
-            paths = [file.path for file in children(exact.parent) if file.name.startswith(prefix)]
+            paths = [file.path for file in listing(exact.parent) if file.name.startswith(prefix)]
         found = sorted(
             self._usable(paths), key=lambda item: (item[0] != str(exact), -item[1].created)
         )
         for path, record in found:
-            if record.key != key:
-                self._skipped(path, RecordError("its key is not the one that its name stands for"))
-            elif record.winner in among:
+            try:
+                if record.key != key:
+                    raise RecordError("its key is not the one that its name stands for")
+                winner = config_meant(record.winner, among)
+            except RecordError as error:
+                self._skipped(path, error)
+            else:
                 touch(path)
-                return record.winner
+                return winner
         return None
 
     def offer(self, record: Record, stands: Callable[[Record], bool]) -> Record:

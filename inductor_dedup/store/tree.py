@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import getpass
 import json
@@ -15,7 +16,7 @@ from pathlib import Path
 
 from ..errors import SettingsError
 from . import triton_cache
-from .files import write_atomically
+from .files import listing, write_atomically
 
 MARKER = "inductor-dedup.json"
 FORMAT_VERSION = 1
@@ -77,6 +78,16 @@ class Tree:
                 "did not make it; choose another folder"
             )
         self._mark()
+
+    def check_writable(self) -> None:
+        """Raise ``OSError`` unless Inductor and Triton can write here, or they would fail."""
+        with tempfile.TemporaryFile(dir=self.root, buffering=0) as probe:
+            probe.write(b"\0")
+        # Another user's run leaves folders that many entries share.
+        buckets = (*listing(self.inductor), *listing(self.inductor / "fxgraph"))
+        for folder in (self.inductor, self.triton, *buckets):
+            if os.path.isdir(folder) and not os.access(folder, os.W_OK | os.X_OK):
+                raise PermissionError(errno.EACCES, "Cannot write to the cache", os.fspath(folder))
 
     def mend(self) -> None:
         """Mark a tree that is in use, which may have been deleted and partly filled again."""
