@@ -76,7 +76,7 @@ def main() -> None:
     if options.task == "hosts":
         for host in HOSTS:
             python = environment(host, "test", "--prerelease", "allow")
-            run(python, "-m", "pytest", "test/test_hosts.py", *rest)
+            run(python, "-m", "pytest", "test/installation/test_hosts.py", *rest)
         return
     for torch in EVERY_TORCH if options.torch == "all" else [options.torch]:
         python = environment(f"torch=={torch}", "benchmarks,test,test-models,lint")

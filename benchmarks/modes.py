@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from inductor_dedup.settings import STAGES
+from inductor_dedup.stages import STAGES
 
 
 @dataclass(frozen=True)

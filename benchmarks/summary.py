@@ -11,7 +11,7 @@ from typing import Any
 from catalogue import STANDARD
 from modes import MODES
 
-from inductor_dedup.tables import table
+from inductor_dedup.support.tables import table
 
 Row = dict[str, Any]
 

@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from .errors import FallbackWarning, MissingRecordError, SettingsError, UnsupportedTorchError
-from .forking import Lock
-from .ledger import Ledger
-from .reports import BinaryReport, KernelReport, Report
+from .reporting.ledger import Ledger
+from .reporting.reports import BinaryReport, KernelReport, Report
 from .settings import Settings
+from .support.forking import Lock
 
 if TYPE_CHECKING:
     from .installation import Installation

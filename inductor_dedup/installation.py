@@ -1,45 +1,20 @@
-"""The one place that attaches every stage to torch, and takes them off again."""
+"""Attaches the stages to torch, and takes them off again."""
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from .caches import vllm_keys
+from .context import Context
 from .errors import SettingsError, UnsupportedTorchError
-from .faults import Faults
-from .ledger import Ledger
-from .reports import Report
-from .seams import config, vllm
-from .seams.imports import leaving_cuda_alone
-from .seams.patching import Patches
-from .settings import STAGES, Settings
-
-if TYPE_CHECKING:
-    from .stages.context import Context
-
-# In the order of attaching: where each stage lives, and the stage it cannot work without.
-# They are imported here, so that a torch or Triton that breaks an import is a fallback too.
-_STAGES = {
-    "cdiv": ("trace:cdiv", None),
-    "grids": ("trace:grids", None),
-    "shapes": ("trace:shapes", None),
-    "gc": ("trace:gc", None),
-    "aot_key": ("trace:aot_key", None),
-    "decompose": ("trace:decompose", None),
-    "analyse": ("analyse:Analyse", None),
-    "define": ("define:Define", None),
-    "tune": ("tune:Tune", "define"),
-    "compile": ("compile:Compile", "define"),
-}
-
-
-def _load(path: str) -> Callable[..., object]:
-    module, _, name = path.partition(":")
-    attach: Callable[..., object] = getattr(
-        importlib.import_module(f"{__package__}.stages.{module}"), name
-    )
-    return attach
+from .reporting.ledger import Ledger
+from .reporting.reports import Report
+from .settings import Settings
+from .stages import STAGES, TABLE
+from .support import inductor_config
+from .support.faults import Faults
+from .support.patching import Patches
 
 
 def _unsupported(error: Exception) -> Exception:
@@ -67,11 +42,11 @@ class Installation:
     def reconfigure(self, settings: Settings) -> None:
         """Attach the stages afresh. If that raises, the old settings are back in force."""
         before, self.settings = self.settings, settings
-        self._patches.undo()
+        self._patches.close()
         try:
             self._attach()
         except BaseException:
-            self._patches.undo()
+            self._patches.close()
             self.settings = before
             self._attach(quietly=True)
             raise
@@ -79,75 +54,63 @@ class Installation:
     @property
     def is_stale(self) -> bool:
         """Whether there is now more to attach to."""
-        return self._saw_vllm != vllm.is_imported()
+        return self._saw_vllm != vllm_keys.is_imported()
 
     def remove(self) -> None:
-        self._patches.undo()
-        self._flag.undo()
+        self._patches.close()
+        self._flag.close()
 
     def report(self, *, clear: bool = False) -> Report:
-        return self._ledger.report(self._status(), clear=clear)
-
-    def _status(self) -> dict[str, str]:
-        """Each stage's state now.
-
-        That is ``on``, ``off`` by a switch, left to ``stock`` by a fault, or ``needless`` because
-        this torch does the same itself.
-        """
         flag = self._enabled is not None and self._enabled()
-        return {
-            name: "off" if state != "stock" and not flag else state
-            for name, state in self._states.items()
-        }
+        states = {n: s if flag or s == "stock" else "off" for n, s in self._states.items()}
+        return self._ledger.report(states, clear=clear)
 
-    @leaving_cuda_alone()
     def _attach(self, *, quietly: bool = False) -> None:
-        disabled, self._saw_vllm = self.settings.disable, vllm.is_imported()
-        wanted = [name for name in STAGES if not {name, _STAGES[name][1]} & disabled]
-        self._states = {name: "stock" if name in wanted else "off" for name in STAGES}
-        faults = Faults(
-            self._ledger, strict=self.settings.strict, already_warned=STAGES if quietly else ()
-        )
-        try:
-            context = self._attach_basics(faults)
-        except SettingsError:
-            raise
-        except Exception as error:
-            self._patches.undo()
-            faults.fall_back(wanted, _unsupported(error))
-            return
-        for name in wanted:
-            path, needs = _STAGES[name]
-            if needs and needs not in context.active:
-                continue
-            patches = Patches()
-            self._patches.on_undo(patches.undo)
+        self._saw_vllm = vllm_keys.is_imported()
+        wanted = [s for s in TABLE if not {s.name, *s.needs} & self.settings.disable]
+        public = [stage for stage in wanted if stage.public]
+        self._states = {**dict.fromkeys(STAGES, "off"), **{s.name: "stock" for s in public}}
+        warned = STAGES if quietly else ()
+        faults = Faults(self._ledger, strict=self.settings.strict, already_warned=warned)
+        with inductor_config.leaving_cuda_alone():
             try:
-                _load(path)(context, patches)
+                context = self._attach_basics(faults)
+            except SettingsError:
+                raise
             except Exception as error:
-                patches.undo()
-                lost = [other for other in wanted if name in (other, _STAGES[other][1])]
-                faults.fall_back(lost, _unsupported(error))
-            else:
-                context.active.add(name)
-                self._states[name] = "on" if len(patches) else "needless"
+                self._patches.close()
+                faults.fall_back([stage.name for stage in public], _unsupported(error))
+                return
+            for stage in (stage for stage in wanted if set(stage.needs) <= context.active):
+                try:
+                    state = self._attach_stage(stage.name, stage.attach, context)
+                except Exception as error:
+                    lost = [s.name for s in public if stage.name in (s.name, *s.needs)]
+                    faults.fall_back(lost, _unsupported(error))
+                else:
+                    self._states.update({stage.name: state} if stage.public else {})
+
+    def _attach_stage(self, name: str, path: str | None, context: Context) -> str:
+        with Patches() as patches:  # which an error undoes
+            made = bool(path) and pkgutil.resolve_name(f"{__package__}.{path}")(context, patches)
+            if made is False:
+                return "needless"
+            self._patches.push(patches.pop_all())
+        setattr(context.attached, name, made)
+        context.active.add(name)
+        return "on"
 
     def _attach_basics(self, faults: Faults) -> Context:
         """What no stage is safe without: the flag, the cache keys and the clearing of memos."""
         # The flag comes first, so that programs which set it also run where there is no Triton.
-        self._enabled = self._enabled or config.add_flag(self._flag, self.settings.enabled)
-        from .stages import cache, keys, observe
-        from .stages.context import Context
+        self._enabled = self._enabled or inductor_config.add_flag(self._flag, self.settings.enabled)
+        from . import hooks
+        from .caches import directories, keys
+        from .reporting.observer import Observer
 
-        context = Context(self.settings, self._ledger, faults, self._enabled, self.report)
-        config.on_reset(self._patches, context.clear_memos)
+        context = Context(self.settings, self._ledger, faults, self._enabled)
+        context.attached.report = Observer(context, self.report)
+        inductor_config.on_reset(self._patches, context.clear_memos)
         keys.attach(context, self._patches)
-        cache.attach(context, self._patches)
-        patches = Patches()
-        self._patches.on_undo(patches.undo)
-        try:
-            observe.Observe(context, patches)
-        except Exception as error:
-            patches.undo()
-            faults.fall_back(["report"], _unsupported(error))
+        hooks.wrap_compiles(context, self._patches, directories.attach(context, self._patches))
         return context

@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import SettingsError
-
-TRACE_STAGES = ("cdiv", "grids", "shapes", "gc", "aot_key", "decompose")
-STAGES = (*TRACE_STAGES, "analyse", "define", "tune", "compile")
+from .stages import STAGES, TRACE_STAGES
 
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 

@@ -1,5 +1,6 @@
 """Helpers that several test files use."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,9 +11,13 @@ import textwrap
 from pathlib import Path
 
 import torch
+import triton
+import triton.language as tl
+from cases import STATIC, blocks, launch, launch_tuned, module, ramp, scale
 from torch._inductor.utils import clear_caches
 
 from inductor_dedup import testing
+from inductor_dedup.building import builder
 
 ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / "test" / "programs"
@@ -84,3 +89,120 @@ def program(name, *arguments, env=None):
     """Runs one of `programs/` in a new process, and returns the JSON on its last line."""
     done = finish([sys.executable, PROGRAMS / f"{name}.py", *map(str, arguments)], env)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+BY_SIZE = triton.autotune(blocks(16, 32, 64), key=["n"])(scale)
+BY_NOTHING = triton.autotune(blocks(16, 32, 64), key=[])(scale)
+
+
+def prefer(block):
+    return lambda kernel, config: 1.0 if config.get("BLOCK") == block else 2.0
+
+
+@triton.jit
+def negate(x, out, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, BLOCK), -tl.load(x + tl.arange(0, BLOCK)))
+
+
+def run_tuned(kernel, x, *, renumbered=False, block=32, gain=2.0):
+    """Compiles a graph. With `renumbered`, the kernel gets another name and so another text."""
+
+    def fn(x):
+        if renumbered:
+            negate[(1,)](x, x := x.clone(), BLOCK=2)
+        return launch_tuned(kernel, x, gain)
+
+    with testing.record(timing=prefer(block)) as seen:
+        got = torch.compile(fn, **STATIC)(x)
+    torch.testing.assert_close(got[2:], gain * x[2:])
+    return seen
+
+
+def winner(seen):
+    return seen.launches[-1].config["BLOCK"]
+
+
+STORED = """
+    STEP = tl.constexpr({step})
+
+    @triton.jit
+    def helper(v):
+        return v * {factor}
+
+    @triton.jit
+    def stored(x, out, n, gain, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + at, helper(tl.load(x + at, mask=at < n)) * gain + STEP, mask=at < n)
+"""
+FIXTURE = ROOT / "test" / "fixtures" / "format_1"
+
+
+def run_stored(device, *, block=32, shift=0, step=1.0, factor=2.0, sizes=(16, 32, 64), key=("n",)):
+    """A new run of a model. `block` wins any tuning; `shift` edits the model, not the kernel."""
+    restart()
+    torch._higher_order_ops.triton_kernel_wrap.kernel_side_table.reset_table()
+    function = module(STORED.format(step=step, factor=factor)).stored
+    kernel = triton.autotune(blocks(*sizes), key=list(key))(function)
+    x = ramp(100, device)
+
+    def fn(x):
+        return launch_tuned(kernel, x + shift, 0.5)
+
+    with testing.record(timing=lambda _, config: 1.0 + (config.get("BLOCK") != block)) as seen:
+        got = torch.compile(fn, **STATIC)(x)
+    torch.testing.assert_close(got, (x + shift) * factor * 0.5 + step)
+    return seen
+
+
+def tuned_and_winner(seen):
+    return len(seen.benchmarks), seen.launches[-1].config["BLOCK"]
+
+
+def record_files(root):
+    return sorted(root.glob("tunings/*/*.json"))
+
+
+@contextlib.contextmanager
+def rank_holding_the_first_lock(monkeypatch, *, when_refused):
+    """Another process takes the first turn that this one asks for, and never ends it."""
+    stock, holder = builder.try_lock_build, []
+    code = "from inductor_dedup.store.locks import *; import sys; "
+    code += "held = try_lock(Path(sys.argv[1]), sys.argv[2], 60); print(); input()"
+
+    def try_lock_build(tree, name, *args):
+        if not holder:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            command = [sys.executable, "-c", code, tree.builds, name]
+            holder.append(subprocess.Popen(command, env=child_environment({}), **pipes))
+            holder[0].stdout.readline()
+        if (turn := stock(tree, name, *args)) is None:
+            when_refused(holder[0], tree.builds / f"{name}.0.lock")
+        return turn
+
+    monkeypatch.setattr(builder, "try_lock_build", try_lock_build)
+    try:
+        yield
+    finally:
+        holder[0].kill()
+        holder[0].communicate()
+
+
+def by_kernel(x):
+    return launch(scale, x, 2.0)
+
+
+def model(x):
+    return launch_tuned(BY_SIZE, x + 1, 3.0)
+
+
+FOUR_CONFIGS = triton.autotune(blocks(8, 16, 32, 64), key=["n"])(scale)
+
+
+def run_sizes(device, *sizes, kernel=FOUR_CONFIGS):
+    def fn(*xs):
+        return [launch_tuned(kernel, x, 2.0) for x in xs]
+
+    xs = [ramp(n, device) for n in sizes]
+    with testing.record() as seen:
+        torch.testing.assert_close(torch.compile(fn, **STATIC)(*xs), [2 * x for x in xs])
+    return seen

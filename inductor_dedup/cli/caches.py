@@ -18,7 +18,7 @@ from ..settings import Settings
 from ..store import artifacts, eviction
 from ..store.records import Record, RecordError, Store, label
 from ..store.tree import INSIDE_INDUCTOR, Tree
-from ..tables import printable, table
+from ..support.tables import printable, table
 
 _ABOUT_THE_MACHINE = ("hardware", "runtime", "tag")
 

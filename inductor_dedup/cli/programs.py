@@ -18,7 +18,7 @@ from .. import __version__, install, is_installed, report
 from ..errors import FallbackWarning, SettingsError
 from ..settings import Settings
 from ..store.tree import Tree
-from ..tables import printable, table
+from ..support.tables import printable, table
 
 
 def refuse(error: object) -> int:
@@ -109,7 +109,7 @@ def doctor(options: Namespace) -> int:
         if settings.enabled
         else "INDUCTOR_DEDUP is off"
     )
-    reasons = {"off": off, "needless": "this torch does the same itself"}
+    reasons = {"off": off, "needless": "it would save nothing on this torch"}
     stages = {
         name: {"state": value, "why": reasons.get(value, state.fallbacks.get(name))}
         for name, value in state.stages.items()

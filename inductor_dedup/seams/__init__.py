@@ -1,5 +1,1 @@
-"""The only code that patches torch or knows how its releases differ.
-
-Each module looks up what it needs when a stage is attached, never on import, and raises
-``UnsupportedTorchError`` if that is missing or has another shape.
-"""
+"""Import paths that running jobs may hold in an environment variable."""

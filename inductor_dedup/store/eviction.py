@@ -16,7 +16,7 @@ from .files import children
 from .tree import Tree
 
 _OUR_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{8}\.json|\.tmp-[0-9a-f]{32}")
-_TURN_FILE = re.compile(r"[0-9a-f-]{32,}\.(built|\d+\.lock)|\.tmp-[0-9a-f]{32}")
+_LOCK_FILE = re.compile(r"[0-9a-f-]{32,}\.(built|\d+\.lock)|\.tmp-[0-9a-f]{32}")
 
 
 class Entry(NamedTuple):
@@ -82,8 +82,8 @@ def clean(
         # Using a record touches it, and listing must not count; the others tell only by atime.
         ours = (item for item in _at_depth(tree.tunings, 2) if _OUR_FILE.fullmatch(item.name))
         records = [_measure(item, reads_count=False) for item in ours]
-        turns = (item for item in children(tree.builds) if _TURN_FILE.fullmatch(item.name))
-        items = (*children(tree.triton), *_inductor_items(tree), *turns)
+        locks = (item for item in children(tree.builds) if _LOCK_FILE.fullmatch(item.name))
+        items = (*children(tree.triton), *_inductor_items(tree), *locks)
         others = [_measure(item, reads_count=True) for item in items]
         left, now = sum(entry.size for entry in (*records, *others)), time.time()
         removed, failed = [], []

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .claims import wait_for_claim
 from .files import create_atomically, listing, touch, write_atomically
+from .locks import wait_for_lock
 from .tree import Tree
 
 FORMAT_VERSION = 1
@@ -221,8 +221,8 @@ class Store:
                 return winner
         return None
 
-    def offer(self, record: Record, stands: Callable[[Record], bool]) -> Record:
-        """Write ``record``, unless one that ``stands`` came first. Returns the one to follow.
+    def offer(self, record: Record, keep_existing: Callable[[Record], bool]) -> Record:
+        """Write ``record``, unless ``keep_existing(earlier)``. Returns the record to follow.
 
         A damaged record is replaced, and a later release's is left alone.
         """
@@ -233,9 +233,9 @@ class Store:
             return record
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # a file system without locks
-                stack.enter_context(wait_for_claim(self.tree.builds, path.stem, _WRITE_SECONDS))
+                stack.enter_context(wait_for_lock(self.tree.builds, path.stem, _WRITE_SECONDS))
             try:
-                if (first := read(path)) and first.key == record.key and stands(first):
+                if (first := read(path)) and first.key == record.key and keep_existing(first):
                     return first
             except NewerRecordError as error:
                 self._skipped(str(path), error)

@@ -35,12 +35,12 @@ class RemoteStore:
             return None
         return record
 
-    def offer(self, record: Record, stands: Callable[[Record], bool]) -> Record:
-        """Store ``record``, unless one that ``stands`` came first. Returns the one that is kept."""
+    def offer(self, record: Record, keep_existing: Callable[[Record], bool]) -> Record:
+        """Store ``record``, unless ``keep_existing(earlier)``. Returns the record that is kept."""
         name = name_of(record.key, record.versions)
         self._cache.put(name, record.to_dict(), replace=False)
         first = self.read(record.key, record.versions)
-        if first and (first == record or stands(first)):
+        if first and (first == record or keep_existing(first)):
             return first
         self._cache.put(name, record.to_dict(), replace=True)
         return record

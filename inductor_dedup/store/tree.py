@@ -60,7 +60,7 @@ class Tree:
 
     @property
     def builds(self) -> Path:
-        """Where processes take turns at a binary or a record. Nothing in it needs to be kept."""
+        """Where processes lock a binary or a record. Nothing in it needs to be kept."""
         return self.root / ".builds"
 
     @property

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ..seams.patching import Patches, find
+from ..support.patching import Patches, find
 from .driver import CAPABILITY, PROPERTIES, CurrentDevice, returns, run_once
 
 _CPU = torch.device("cpu")

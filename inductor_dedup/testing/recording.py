@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..seams.patching import Patches, find
+from ..support.patching import Patches, find
 
 _AUTOTUNER = "torch._inductor.runtime.triton_heuristics:CachingAutotuner"
 _TUNING_BLOCK = re.compile(
@@ -149,7 +149,7 @@ def record(
     if launches:
         patches.wrap(f"{_AUTOTUNER}.run", run)
     lowering = find("torch._inductor.graph:GraphLowering")
-    patches.on_undo(
+    patches.callback(
         functools.partial(setattr, lowering, "save_output_code", lowering.save_output_code)
     )
     lowering.save_output_code = seen.modules.append
@@ -159,6 +159,6 @@ def record(
         yield seen
     finally:
         active.pop()
-        patches.undo()
+        patches.close()
         lines = map(str.split, _cubin_log().read_text()[start:].splitlines())
         seen.cubins = [Cubin(name, int(pid) != os.getpid()) for name, pid in lines]

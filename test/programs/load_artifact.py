@@ -1,4 +1,4 @@
-"""Runs an artifact of `test_artifacts.model` in a new process, and prints the work that it took.
+"""Runs an artifact of `support.model` in a new process, and prints the work that it took.
 
 Usage: load_artifact.py KIND PATH with|without
 """
@@ -9,8 +9,7 @@ from pathlib import Path
 
 import torch
 from cases import ramp
-from test_artifacts import model
-from test_tune import prefer
+from support import model, prefer
 
 import inductor_dedup
 from inductor_dedup import testing

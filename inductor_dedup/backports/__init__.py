@@ -1,0 +1,1 @@
+"""Speed-ups that later releases of torch have themselves, one a file."""

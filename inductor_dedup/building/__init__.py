@@ -1,0 +1,1 @@
+"""Builds each binary once, early and in parallel."""

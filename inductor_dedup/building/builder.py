@@ -1,0 +1,142 @@
+"""Gets each binary into Triton's disk cache once, among all the processes that share it.
+
+Stock then compiles as it always does and finds the binary there, so dropped configs, errors and
+cache bundles are all stock's own. Nothing here knows where a kernel comes from.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import os
+import time
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from ..context import Context
+from ..store.build_locks import BuildLock, try_lock_build
+from ..store.locks import POLL_SECONDS, too_many_held
+from ..store.tree import Tree
+from ..support import inductor_config, machine
+from ..support.memo import Memo
+
+Job = Future[Path | None]
+"""Gives a binary's folder in Triton's cache, or None if it could not be built."""
+Compile = Callable[[], tuple[Any, Path | None]]
+"""Builds in this process. Gives what stock's compile returns, and the binary's folder."""
+
+
+def binaries_are_cached() -> bool:
+    """Whether a binary that another process builds saves building it here."""
+    return not (triton.knobs.runtime.interpret or triton.knobs.compilation.always_compile)
+
+
+@dataclass(frozen=True)
+class Build:
+    """One binary that is wanted in one cache."""
+
+    name: str  # equal in every process for the same binary
+    cache: str  # Triton's cache directory
+    submit: Callable[[], Job] = field(compare=False)  # hands it to a worker
+
+
+class Builder:
+    """Runs builds in workers or in this process, each under a lock that other processes respect.
+
+    Why it is safe: the memos and the locks only say what need not be started again. Stock finds
+    each binary by Triton's own hash, so a wrong entry costs a build and never gives another binary.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._settings, self._catch_faults = context.settings, context.fault_catcher("store")
+        self._jobs: Memo[Job] = context.memo()  # by process too: a parent's jobs never finish here
+        self._queue: Memo[Sequence[Build]] = context.memo()
+
+    def queue(self, kernel: Hashable, builds: Sequence[Build]) -> None:
+        """Note what ``kernel`` will need, for when there are workers."""
+        self._queue.put(kernel, builds)
+
+    def unqueue(self, kernel: Hashable) -> None:
+        self._queue.pop(kernel)
+
+    def start_queued(self) -> None:
+        """Submit what is queued, as far as this process may hold more locks."""
+        for kernel, builds in self._queue.items():
+            for build in builds:
+                if too_many_held():
+                    return
+                self._job(build)
+            self.unqueue(kernel)
+
+    def wait_for(self, builds: Sequence[Build]) -> None:
+        """Submit these, then what is queued, and wait until these are in the cache or failed."""
+        jobs = {build: self._job(build) for build in builds}
+        self.start_queued()
+        while None in jobs.values():
+            time.sleep(POLL_SECONDS)
+            jobs = {build: job or self._job(build) for build, job in jobs.items()}
+        concurrent.futures.wait(filter(None, jobs.values()))
+
+    def build_here(self, build: Build, run: Compile, later: dict[Build, Compile]) -> Any:
+        """What ``run`` compiles. While another process has that build, do ``later`` ones."""
+        while (lock := self._lock(build)) is None:
+            for other in later:
+                if other_lock := self._lock(other):
+                    with contextlib.suppress(Exception):  # stock meets it again, in its order
+                        self._run(other, later.pop(other), other_lock)
+                    break
+            else:
+                time.sleep(POLL_SECONDS)
+        return self._run(build, run, lock)
+
+    def _run(self, build: Build, run: Compile, lock: BuildLock) -> Any:
+        done: Job = Future()
+        entry = None
+        try:
+            compiled, entry = run()
+        finally:
+            lock.release(entry)
+        done.set_result(entry)
+        self._jobs.put((os.getpid(), build), done)
+        return compiled
+
+    def _lock(self, build: Build) -> BuildLock | None:
+        """None while another process is building this binary."""
+        with self._catch_faults():
+            if binaries_are_cached() and inductor_config.cache_scope() is not None:
+                tree, stall = Tree.in_use(self._settings.cache_dir), self._settings.stall_seconds
+                own_cache = Path(build.cache) if machine.is_rank() else None
+                return try_lock_build(tree, build.name, stall, own_cache)
+        return BuildLock()
+
+    def _job(self, build: Build) -> Job | None:
+        """The job for a build, submitted now unless it is running or in the cache.
+
+        There is none yet if another process is building it, or enough jobs are waiting.
+        """
+        job = self._jobs.get(key := (os.getpid(), build))
+        entry = job.result() if job is not None and job.done() else None
+        if job is not None and (entry is None or entry.is_dir()):
+            return job
+        if too_many_held() or (lock := self._lock(build)) is None:
+            return None
+        unlocked: Job = Future()
+
+        def finished(job: Job) -> None:
+            try:
+                lock.release(job.result())
+            finally:
+                unlocked.set_result(job.result())
+
+        try:
+            build.submit().add_done_callback(finished)
+        except BaseException:
+            lock.release(None)
+            raise
+        self._jobs.put(key, unlocked)
+        return unlocked

@@ -1,0 +1,125 @@
+"""Builds the binaries of compiled kernels: one job for each config, submitted at the definition.
+
+While Inductor's workers are starting, this process compiles, and hands over the rest when it can.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from threading import Thread
+from typing import Any
+
+from ..codegen.kernel_text import BuildTarget, KernelText
+from ..context import Context
+from ..fingerprint import Fields, digest
+from ..mends import ptxas_version
+from ..support import machine
+from ..support.memo import Memo
+from ..support.patching import Patches
+from ..support.scoping import scoped
+from ..tuning.choice import Choice
+from ..tuning.first_launch import AUTOTUNER, config_identity
+from . import inductor_pool as pool
+from .builder import Build, Builder, Compile, binaries_are_cached
+
+_loading_here: contextvars.ContextVar[Choice | None] = contextvars.ContextVar("here", default=None)
+
+
+def _build(choice: Choice, config: Fields) -> Build:
+    kernel, alone = choice.text, len(choice.configs) == 1
+    assert kernel.target is not None
+    name = digest((digest(replace(kernel.target.binary, config=config)), machine.versions()))[:32]
+    cache = pool.cache_directory(kernel.target.device)
+    return Build(name, cache, lambda: pool.submit(kernel.only(config), cache, keep=alone))
+
+
+class CompiledBuilds:
+    """The ``compile`` stage: the build step of the pipeline."""
+
+    def __init__(self, context: Context, patches: Patches) -> None:
+        self._enabled, self._catch_faults = context.enabled, context.fault_catcher("compile")
+        self._builder = Builder(context)
+        self._launchers: Memo[Thread] = context.memo()
+        self._hashing_as_workers = ptxas_version.attach(patches)
+        patches.wrap(f"{AUTOTUNER}._precompile_config", self._compile_config, "self", "cfg")
+
+    def start_workers(self, tracer: Any) -> None:
+        """Dynamo has met a user kernel, so the workers can start while it traces on."""
+        with self._catch_faults():
+            if pool.will_compile(tracer) and pool.usable():
+                pool.start()
+
+    def start(self, kernel: KernelText, choice: Choice) -> bool:
+        """Start on a kernel that has just been defined. False if there are no workers."""
+        with self._catch_faults():
+            if kernel.target and pool.usable():
+                self._launcher(kernel.target)
+                builds = [_build(choice, config) for config in choice.configs]
+                self._builder.queue(kernel.source.strip(), builds)
+                if pool.ready():
+                    self._builder.start_queued()
+                return True
+        return False
+
+    @contextlib.contextmanager
+    def building(self, kernel: KernelText, choice: Choice) -> Iterator[bool]:
+        """Around stock's load. Gives True if that must compile in this process."""
+        here = False
+        with self._catch_faults():
+            self._builder.unqueue(kernel.source.strip())
+            if kernel.target and pool.usable() and pool.ready():
+                self._builder.wait_for([_build(choice, config) for config in choice.configs])
+                self._launcher(kernel.target).join()
+            elif kernel.target:  # or its graph was cached, and brings its binaries along
+                here = binaries_are_cached()
+        with scoped(_loading_here, choice if here else None):
+            yield here
+
+    def _launcher(self, target: BuildTarget) -> Thread:
+        """The thread that builds the C launcher for a kernel's signature."""
+        key = (pool.cache_directory(target.device), *target.signature.values())
+        if (thread := self._launchers.get(key)) is None:
+            self._launchers.put(key, thread := pool.build_launcher(target.signature))
+        return thread
+
+    def _compile_config(self, original: Any, autotuner: Any, cfg: Any, *a: Any, **k: Any) -> Any:
+        def stock(cfg: Any) -> Any:
+            with self._hashing_as_workers(autotuner.custom_kernel and self._enabled()):
+                return original(autotuner, cfg, *a, **k)
+
+        choice, builds = _loading_here.get(), {}
+        if choice is not None and autotuner.custom_kernel:
+            with self._catch_faults():
+                builds = self._builds_from(cfg, autotuner.configs or [], choice, stock)
+        if not builds:
+            return stock(cfg)
+        first = next(iter(builds))
+        return self._builder.build_here(first, builds.pop(first), later=builds)
+
+    def _builds_from(
+        self, cfg: Any, cfgs: list[Any], choice: Choice, stock: Callable[[Any], Any]
+    ) -> dict[Build, Compile]:
+        """The builds of ``cfg`` and the configs after it; none if workers have taken them over."""
+
+        def compile_here(cfg: Any, cache: str) -> tuple[Any, Any]:
+            compiled, entry = stock(cfg), None
+            with self._catch_faults():
+                entry = pool.entry_of(compiled, cache)
+            return compiled, entry
+
+        left = cfgs[next((i for i, each in enumerate(cfgs) if each is cfg), len(cfgs)) :] or [cfg]
+        # A kernel without configs is compiled with a default one.
+        configs = [
+            c if (c := config_identity(each)) in choice.text.configs else () for each in left
+        ]
+        builds = [_build(choice, config) for config in configs]
+        if len(choice.configs) > 1 and pool.usable() and pool.ready():
+            self._builder.queue(choice.text.source, builds[1:])
+            self._builder.wait_for(builds[:1])
+            return {}
+        pairs = zip(builds, left, strict=True)
+        return {build: functools.partial(compile_here, each, build.cache) for build, each in pairs}

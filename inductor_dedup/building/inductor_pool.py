@@ -1,0 +1,90 @@
+"""Inductor's pool of compile workers, and Triton's disk cache, through which they deliver."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import triton
+
+from ..codegen.kernel_text import KernelText
+from ..support.patching import find
+from . import loading
+from .builder import Job, binaries_are_cached
+
+_MODULE = "torch._inductor.async_compile"
+_PATHS = "torch._inductor.runtime.runtime_utils"
+
+
+def usable() -> bool:
+    """Whether there are workers, and it pays to give them jobs."""
+    return binaries_are_cached() and find(f"{_MODULE}:get_compile_threads")() > 1
+
+
+def ready() -> bool:
+    """Whether the workers have started. Starts them if need be, and never waits."""
+    return bool(find(loading.ASYNC_COMPILE).use_process_pool())
+
+
+def will_compile(tracer: Any) -> bool:
+    """Whether Dynamo will hand the graph that it is tracing to Inductor."""
+    backend = getattr(getattr(tracer, "output", None), "compiler_fn", None)
+    return getattr(backend, "__name__", None) == "inductor"
+
+
+def start() -> None:
+    """Start the workers, unless the user has told Inductor not to start them early."""
+    find(f"{_MODULE}:maybe_warm_pool")()
+
+
+def build_launcher(signature: dict[str, str]) -> threading.Thread:
+    """Start on the C launcher, which Triton before 3.7 builds with gcc for each signature."""
+    function = SimpleNamespace(arg_names=list(signature))
+    source = SimpleNamespace(fn=function, signature=signature, constants={})
+    launcher = triton.runtime.driver.active.launcher_cls
+
+    def run() -> None:
+        # It fails on the made-up metadata, once the launcher is in Triton's cache.
+        with contextlib.suppress(Exception):
+            launcher(source, None)
+
+    thread = threading.Thread(target=run, name="inductor_dedup launcher", daemon=True)
+    thread.start()
+    return thread
+
+
+def cache_directory(device: int | None) -> str:
+    """Triton's cache directory as it is now: hosts change it while running."""
+    if device is None:  # under compile_on_one_rank, a graph runs on the current device
+        device = triton.runtime.driver.active.get_current_device()
+    return str(find(f"{_PATHS}:triton_cache_dir")(device))
+
+
+def entry_of(compiled: Any, directory: str) -> Path:
+    """The folder that holds one config's compile result, in Triton's cache at ``directory``."""
+    return Path(directory, find(f"{_PATHS}:triton_hash_to_path_key")(compiled.kernel.hash))
+
+
+def submit(kernel: KernelText, directory: str, *, keep: bool) -> Job:
+    """Have a worker build a one-config kernel.
+
+    With ``keep``, loading the same text later picks up the worker's kernel object.
+    """
+    task = loading.submit(kernel).future
+    if not keep:
+        find(f"{_MODULE}:CompiledTritonKernels").remove_future(kernel.source)
+    job: Job = Future()
+
+    def finished(task: Future[Any]) -> None:
+        try:
+            entry = entry_of(task.result()[0].compile_results[0], directory)
+        except BaseException:  # loading the whole kernel drops the config or shows the error
+            entry = None
+        job.set_result(entry)
+
+    task.add_done_callback(finished)
+    return job

@@ -1,0 +1,73 @@
+"""Points Inductor's and Triton's caches at one tree with our records, and Triton at Redis."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ..context import Context
+from ..store.tree import Tree
+from ..support.patching import Patches
+
+_BACKEND = "TRITON_REMOTE_CACHE_BACKEND"
+_STOCK_BACKEND = "triton.runtime.cache:RedisRemoteCacheBackend"
+
+
+def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextManager[Any]]:
+    """Returns the ``with`` block to put around each compile, which keeps ``clean`` away."""
+    with context.faults.catching("remote"):
+        _mend_redis(context, patches)
+    return _move_to_tree(context, patches) or contextlib.nullcontext
+
+
+def _mend_redis(context: Context, patches: Patches) -> None:
+    """By its variable, which compile workers and other children inherit."""
+    ours = "inductor_dedup.seams.triton_redis:Backend"
+    if os.environ.get(_BACKEND, "").strip() not in (_STOCK_BACKEND, ours):
+        return
+    from ..mends.triton_redis import Backend
+
+    Backend.failed = False
+    Backend.listeners.append(functools.partial(context.faults.fall_back, ["remote"]))
+    patches.callback(Backend.listeners.clear)
+    patches.set_variable(_BACKEND, ours)
+
+
+def _move_to_tree(context: Context, patches: Patches) -> Any:
+    """Without ``cache_dir``, or if it cannot be written to, nothing moves."""
+    if context.settings.cache_dir is None:
+        return None
+    tree = Tree(context.settings.cache_dir)
+    try:
+        tree.create()
+        tree.check_writable()
+        tree.follow_move()
+    except OSError as error:
+        context.faults.fall_back(["store"], error)
+        return None
+    # Inductor passes these two on with every job, so running workers follow.
+    patches.set_variable("TORCHINDUCTOR_CACHE_DIR", str(tree.inductor))
+    patches.set_variable("TRITON_CACHE_DIR", str(tree.triton))
+
+    def mend() -> None:
+        # Deleted while in use, it fills again without its marker, and the next run would refuse it.
+        with contextlib.suppress(OSError):
+            if tree.root.is_dir():
+                tree.mend()
+
+    @contextlib.contextmanager
+    def compiling() -> Iterator[None]:
+        try:
+            with tree.compiling():
+                yield
+        finally:
+            mend()
+
+    patches.callback(atexit.unregister, atexit.register(mend))
+    patches.callback(mend)
+    return compiling

@@ -1,0 +1,1 @@
+"""Defines each distinct kernel once in the code that Inductor generates."""

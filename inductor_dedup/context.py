@@ -1,0 +1,57 @@
+"""What the parts of one installation share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .reporting.ledger import Ledger
+from .settings import Settings
+from .support.faults import CatchFaults, Faults
+from .support.memo import Memo
+
+if TYPE_CHECKING:
+    from .building.compiled import CompiledBuilds
+    from .reporting.observer import Observer
+    from .tracing.grids import Grids
+    from .tuning.chooser import Chooser
+
+
+class Attached:
+    """What each stage's ``attach`` returned, under the stage's name. None if it is not on."""
+
+    report: Observer
+    grids: Grids | None = None
+    shapes: Callable[[], None] | None = None
+    gc: Callable[[Any], AbstractContextManager[None]] | None = None
+    tune: Chooser | None = None
+    compile: CompiledBuilds | None = None
+
+
+@dataclass
+class Context:
+    """The settings, the counts, the handling of faults, the memos, and the stages that are on."""
+
+    settings: Settings
+    ledger: Ledger
+    faults: Faults
+    enabled: Callable[[], bool]  # the config flag, as it is at this moment
+    active: set[str] = field(default_factory=set)
+    attached: Attached = field(default_factory=Attached)
+    _memos: list[Memo[Any]] = field(default_factory=list)
+
+    def memo(self) -> Memo[Any]:
+        """A memo that clears when torch's own caches do."""
+        self._memos.append(Memo())
+        return self._memos[-1]
+
+    def clear_memos(self) -> None:
+        for memo in self._memos:
+            memo.clear()
+
+    def fault_catcher(self, stage: str) -> CatchFaults:
+        """Makes ``with`` blocks in which an error is reported as a fallback of ``stage``."""
+        return functools.partial(self.faults.catching, stage)

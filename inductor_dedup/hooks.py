@@ -1,0 +1,54 @@
+"""The two moments that several stages act at: a traced launch, and the compile of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from .caches import keys
+from .context import Context
+from .support.patching import Patches
+from .tracing import declarations
+
+
+def wrap_launches(context: Context, patches: Patches) -> None:
+    """Act each time that Dynamo, or the body of a ``triton_op``, traces ``kernel[grid](...)``."""
+    stages = context.attached
+
+    def launch(original: Any, hopifier: Any, variable: Any, args: Any, kwargs: Any, tx: Any) -> Any:
+        with ExitStack() as stack:
+            if context.enabled():
+                stack.enter_context(context.ledger.timing("trace"))
+                if stages.compile:
+                    stages.compile.start_workers(tx)
+                if stages.shapes:
+                    stages.shapes()
+            if stages.grids:
+                stack.enter_context(stages.grids.one_launch())
+            if "define" in context.active:  # whatever the flag says: `options=` may yet turn it on
+                stack.enter_context(declarations.tracing(variable, context.fault_catcher("define")))
+            return original(hopifier, variable, args, kwargs, tx)
+
+    path = "torch._higher_order_ops.triton_kernel_wrap:TritonHOPifier.call_triton_kernel"
+    patches.wrap(path, launch, "self", "variable", "args", "kwargs", "tx")
+
+
+def wrap_compiles(
+    context: Context, patches: Patches, using_tree: Callable[[], AbstractContextManager[Any]]
+) -> None:
+    """Act around each graph's compile, hits in either cache and backward graphs too."""
+    stages = context.attached
+
+    def compile_graph(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            # Given options, stock applies them and calls itself again.
+            if stages.gc and args and not kwargs.get("config_patches"):
+                stack.enter_context(stages.gc(args[0]))
+            stack.enter_context(stages.report.publishing_afterwards())
+            stack.enter_context(using_tree())
+            stack.enter_context(keys.checking_hits())
+            return original(*args, **kwargs)
+
+    patches.wrap("torch._inductor.compile_fx:compile_fx", compile_graph)
+    patches.wrap("torch._inductor.compile_fx:_compile_fx_inner", compile_graph)

@@ -1,0 +1,1 @@
+"""Corrections of faults in torch and Triton, one a file."""

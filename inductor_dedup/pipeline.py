@@ -1,0 +1,91 @@
+"""The path of a user kernel through Inductor: define, choose, build, load, and its first launch.
+
+Inductor calls the three public methods at three moments. Choosing and building happen at both of
+the first two: at the definition to start early, and at the load to be up to date.
+"""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+from .building import loading
+from .codegen import wrapper_calls
+from .codegen.definer import Definer
+from .codegen.kernel_text import KernelText
+from .context import Context
+from .mends import fx_workers, reset_arguments
+from .support.patching import Patches
+from .tuning import first_launch
+from .tuning.choice import Choice, stocks_choice
+
+
+class Pipeline:
+    """The ``define`` stage. The ``tune`` and ``compile`` stages take their steps if they are on."""
+
+    def __init__(self, context: Context, patches: Patches) -> None:
+        self._stages, self._ledger = context.attached, context.ledger
+        self._catch_faults = catch_faults = context.fault_catcher("define")
+        self._definer = Definer(context)
+        wrapper_calls.intercept(patches, self.define, context.enabled, catch_faults)
+        loading.intercept(patches, self._definer.recognise, self.load)
+        first_launch.intercept(patches, self.tune, self._stages.report.note_binaries, catch_faults)
+        reset_arguments.ignore_grid_sizes(patches)
+        fx_workers.keep_kernels_here(patches, context.enabled, catch_faults)
+
+    def define(self, call: wrapper_calls.DefineCall) -> Any:
+        """Inductor is writing a call site, and needs a definition for it to refer to."""
+        with self._ledger.timing("define"):
+            return self._definer.define(call, self._start_early)
+
+    def _start_early(self, kernel: KernelText) -> bool:
+        """Start on a new kernel's binaries. True if stock must leave it alone until it loads."""
+        choice, builds = self._choose(kernel), self._stages.compile
+        started = builds is not None and builds.start(kernel, choice)
+        return started or self._is_tuned(kernel)
+
+    def load(self, kernel: KernelText, stock: loading.Loader) -> Any:
+        """A generated module, new or from a cache, is being imported and needs the kernel."""
+        with self._ledger.timing("compile"):
+            loaded = self._build_and_load(kernel, self._choose(kernel), stock)
+        loading.while_waiting(loaded, lambda: self._ledger.timing("compile"))
+        return loaded
+
+    def tune(self, launch: first_launch.FirstLaunch) -> dict[Any, float]:
+        """The kernel is launched for the first time, and still has several configs."""
+
+        def benchmark() -> dict[Any, float]:
+            with self._stages.report.tuning(launch.path):
+                return launch.benchmark()
+
+        return self._stages.tune.pick(launch, benchmark) if self._stages.tune else benchmark()
+
+    def _is_tuned(self, kernel: KernelText) -> bool:
+        return self._stages.tune is not None and len(kernel.configs) > 1
+
+    def _choose(self, kernel: KernelText) -> Choice:
+        if self._stages.tune and self._is_tuned(kernel):
+            return self._stages.tune.choose(kernel)
+        return stocks_choice(kernel, self._catch_faults)
+
+    def _build_and_load(self, kernel: KernelText, choice: Choice, stock: loading.Loader) -> Any:
+        chooser, builds = self._stages.tune, self._stages.compile
+        if choice.error:
+            raise choice.error
+
+        def load() -> Any:
+            self._stages.report.expect(choice.text)
+            with builds.building(kernel, choice) if builds else nullcontext(False) as in_process:
+                return stock(choice.text, in_process)
+
+        def without_the_winner(error: Exception) -> Any:
+            assert chooser is not None
+            return self._build_and_load(kernel, chooser.choose_again(kernel, choice, error), stock)
+
+        if chooser is None or not self._is_tuned(kernel):
+            return load()
+        return loading.when_loaded(
+            load,
+            then=lambda loaded: chooser.note_loaded(kernel, choice, loaded),
+            otherwise=without_the_winner if choice.winner else None,
+        )

@@ -1,0 +1,1 @@
+"""Counts and times what is done for each kernel, and presents it."""

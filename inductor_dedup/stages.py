@@ -1,0 +1,38 @@
+"""The table of stages: the parts of the plug-in that can be switched off, or fail, one by one."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Stage(NamedTuple):
+    """One row of the table.
+
+    ``attach(context, patches)`` returns the object that the hooks and the pipeline call, if there
+    is one, or False if this torch does the same itself. It is imported only when it is attached,
+    so a torch that breaks an import costs one stage.
+    """
+
+    name: str
+    attach: str | None  # None once a stage is gone, and only its name is still accepted
+    needs: tuple[str, ...] = ()  # every row that it cannot work without
+    changes_output: bool = False  # of Inductor; if so, it is part of torch's cache keys
+    public: bool = True  # whether `disable` and the report know it
+
+
+_TRACED, _DEFINED = ("launch_hook",), ("launch_hook", "define")
+TABLE = (  # in the order of attaching
+    Stage("launch_hook", "hooks:wrap_launches", public=False),
+    Stage("cdiv", None),
+    Stage("grids", "tracing.grids:Grids", _TRACED),
+    Stage("shapes", "backports.dynamic_shapes:attach", _TRACED),
+    Stage("gc", "backports.full_collections:attach"),
+    Stage("aot_key", "caches.pieces:attach"),
+    Stage("decompose", "tracing.decomposition:attach"),
+    Stage("analyse", "tracing.analysis:AnalysisMemo"),
+    Stage("define", "pipeline:Pipeline", _TRACED, changes_output=True),
+    Stage("tune", "tuning.chooser:Chooser", _DEFINED),
+    Stage("compile", "building.compiled:CompiledBuilds", _DEFINED),
+)
+STAGES = tuple(stage.name for stage in TABLE if stage.public)
+TRACE_STAGES = ("cdiv", "grids", "shapes", "gc", "aot_key", "decompose")  # `trace`, in `disable`

@@ -1,1 +1,0 @@
-"""What we do at each stage of a kernel's compilation. No stage imports another."""

@@ -1,0 +1,1 @@
+"""Small tools that every feature uses: patching, falling back, memos and locks."""

@@ -1,0 +1,50 @@
+"""What happens when our own code fails: stock carries on, and the user is told once."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+
+from ..errors import FallbackWarning
+from ..reporting.ledger import Ledger
+
+log = logging.getLogger(__name__)
+
+CatchFaults = Callable[[], contextlib.AbstractContextManager[None]]
+"""Makes a ``with`` block that reports and swallows a fault of ours, so that stock carries on."""
+
+
+class Faults:
+    """Warns once for each stage and notes it for the report; under ``strict``, raises."""
+
+    def __init__(self, ledger: Ledger, *, strict: bool, already_warned: Iterable[str] = ()) -> None:
+        self._ledger, self._strict, self._warned = ledger, strict, set(already_warned)
+
+    def fall_back(self, stages: list[str], error: Exception) -> None:
+        if self._strict:
+            raise error
+        why = f"{type(error).__name__}: {error}"
+        log.debug("falling back in %s", stages, exc_info=error)
+        for stage in stages:
+            self._ledger.fell_back(stage, why)
+        if new := [stage for stage in stages if stage not in self._warned]:
+            self._warned.update(new)
+            message = f"inductor_dedup: {', '.join(new)} fell back to stock PyTorch ({why})"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+
+    def skipped_file(self, path: str, error: Exception) -> None:
+        """A file that cannot be used is bad input, not a fault, so ``strict`` does not raise."""
+        self._ledger.fell_back("store", f"skipped {path}: {error}")
+        if path not in self._warned:
+            self._warned.add(path)
+            warnings.warn(f"inductor_dedup: skipped {path}: {error}", FallbackWarning, stacklevel=2)
+
+    @contextlib.contextmanager
+    def catching(self, stage: str) -> Iterator[None]:
+        """For our own code only: what stock raises must reach the user."""
+        try:
+            yield
+        except Exception as error:
+            self.fall_back([stage], error)

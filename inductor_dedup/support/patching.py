@@ -1,0 +1,83 @@
+"""Finds torch's functions, wraps them and puts them back.
+
+What we need is looked up when a stage is attached, never on import, so that a torch which lacks
+it raises ``UnsupportedTorchError`` there and costs only that stage.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import UnsupportedTorchError
+
+
+def find(path: str, *parameters: str) -> Any:
+    """Look up ``"module:dotted.name"``, and check the names of its leading parameters."""
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedTorchError(f"{path} was not found ({error})") from error
+    if parameters:
+        present = inspect.signature(found).parameters.values()
+        leading = tuple(p.name for p in present)[: len(parameters)]
+        # Another library's wrapper may take *args and pass them on.
+        if leading != parameters and not any(p.kind is p.VAR_POSITIONAL for p in present):
+            raise UnsupportedTorchError(f"{path} takes {leading}, not {parameters}")
+    return found
+
+
+def exists(path: str) -> bool:
+    """Whether this torch has ``"module:dotted.name"``."""
+    try:
+        find(path)
+    except UnsupportedTorchError:
+        return False
+    return True
+
+
+class Patches(contextlib.ExitStack):
+    """A group of changes to the process, which ``close()`` undoes, last first."""
+
+    def wrap(self, path: str, hook: Callable[..., Any], *parameters: str) -> None:
+        """Send calls of the function at ``path`` to ``hook(original, *args, **kwargs)``."""
+        original = find(path, *parameters)
+        module, _, dotted = path.partition(":")
+        owner_name, _, name = dotted.rpartition(".")
+        owner = find(f"{module}:{owner_name}")
+        stored = vars(owner).get(name)
+        live = True
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return hook(original, *args, **kwargs) if live else original(*args, **kwargs)
+
+        installed = staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper
+
+        @self.callback
+        def restore() -> None:
+            nonlocal live
+            live = False
+            if vars(owner).get(name) is not installed:
+                return  # another library has wrapped ours, which now only passes calls on
+            if stored is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, stored)
+
+        setattr(owner, name, installed)
+
+    def set_variable(self, name: str, value: str) -> None:
+        """Set an environment variable. It is put back unless the program has changed it since."""
+        before, os.environ[name] = os.environ.get(name), value
+
+        @self.callback
+        def restore() -> None:
+            if os.environ.get(name) == value:
+                del os.environ[name]
+                os.environ.update({} if before is None else {name: before})

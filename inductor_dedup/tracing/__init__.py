@@ -1,0 +1,1 @@
+"""Cuts what Dynamo and AOTAutograd spend on each further launch of a kernel."""

@@ -1,0 +1,122 @@
+"""Intercepts two questions that torch asks about a kernel at every call site.
+
+The *mutation analysis* builds its IR to see which pointers it writes. The *closure* is its text
+together with that of its helpers.
+"""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+import triton
+from triton.runtime.autotuner import Autotuner
+
+from ..fingerprint import Analysis, describe, scalar_class, source_of
+from ..support.patching import Patches, exists, find
+from ..support.scoping import scoped
+from .declarations import jit_function
+
+_MODULE = "torch._higher_order_ops.triton_kernel_wrap"
+_CLOSURE = (
+    "torch._inductor.codegen.wrapper:user_defined_triton_kernel_transitive_closure_source_code"
+)
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, sympy.Expr)
+_warnings: contextvars.ContextVar[list[object]] = contextvars.ContextVar("warnings")
+
+
+@dataclass(frozen=True)
+class AnalysisCall:
+    """One call of the analysis."""
+
+    kernel: Any
+    arguments: dict[str, Any]
+    descriptors: Any
+    tensor_types: tuple[type, ...]
+    scalars_are_folded: bool  # each scalar's value is compiled in, and can remove a branch
+    stock: Callable[[], Any]
+
+    def identity(self) -> Analysis:
+        function, arguments = jit_function(self.kernel), self.arguments
+        if isinstance(self.kernel, Autotuner):
+            arguments = {**arguments, **self.kernel.configs[0].kwargs}
+        at_run_time = {p.name for p in function.params if not p.is_constexpr}
+        fields = []
+        for name, value in sorted(arguments.items()):
+            if isinstance(value, self.tensor_types):
+                text = f"*{value.dtype}"  # type: ignore[attr-defined]
+            elif isinstance(value, _SYMBOLIC):
+                text = "symbolic"  # stock analyses every symbol as the number 2
+            elif (
+                type(value) in (int, float) and name in at_run_time and not self.scalars_are_folded
+            ):
+                text = scalar_class(value)
+            else:
+                text = describe(value)
+            fields.append((name, text))
+        target = (
+            triton.runtime.driver.active.get_current_target(),
+            triton.knobs.compilation.allow_non_constexpr_globals,
+        )
+        return Analysis(
+            source_of(function), tuple(fields), describe(self.descriptors), repr(target)
+        )
+
+    def caller(self) -> tuple[Any, ...]:
+        """What else the answer depends on if the analysis fails: it then lists the tensors."""
+        decorated = self.kernel is not jit_function(self.kernel)
+        return decorated, *((name, type(value)) for name, value in self.arguments.items())
+
+    def run(self) -> tuple[Any, bool]:
+        """Stock's answer, and whether stock failed and assumed that everything is written."""
+        seen: list[object] = []
+        with scoped(_warnings, seen):
+            return self.stock(), bool(seen)
+
+
+def intercept_analysis(patches: Patches, answer: Callable[[AnalysisCall], Any]) -> None:
+    """Have ``answer`` serve every request for the mutation analysis."""
+    # The release that renamed the function also stopped folding scalars.
+    folded = not exists(f"{_MODULE}:identify_accessed_tensors")
+    name = "identify_mutated_tensors" if folded else "identify_accessed_tensors"
+    tensor_types = (find("torch._subclasses:FakeTensor"), find("torch._inductor.ir:TensorBox"))
+
+    def identify(
+        original: Any,
+        kernel: Any,
+        kwargs: Any,
+        tma_descriptor_metadata: Any,
+        *more: Any,
+        **named: Any,
+    ) -> Any:
+        def stock() -> Any:
+            return original(kernel, kwargs, tma_descriptor_metadata, *more, **named)
+
+        if more or named:
+            return stock()
+        return answer(
+            AnalysisCall(kernel, dict(kwargs), tma_descriptor_metadata, tensor_types, folded, stock)
+        )
+
+    def warning(original: Any, *args: Any, stacklevel: int = 1, **kwargs: Any) -> None:
+        # Stock swallows a failure, and this warning is the only sign of it.
+        _warnings.get([]).append(args)
+        original(*args, stacklevel=stacklevel + 2, **kwargs)
+
+    patches.wrap(f"{_MODULE}:{name}", identify, "kernel", "kwargs", "tma_descriptor_metadata")
+    patches.wrap(f"{_MODULE}:log.warning", warning)
+
+
+def intercept_closure(patches: Patches, answer: Callable[[Any, Callable[[], str]], str]) -> None:
+    """Have ``answer(kernel, stock)`` serve requests for a kernel's text with its helpers'."""
+
+    def closure(original: Any, kernel: Any, *more: Any, **named: Any) -> Any:
+        if any(value is not None for value in (*more, *named.values())):  # a fused epilogue
+            return original(kernel, *more, **named)
+        return answer(kernel, lambda: original(kernel))
+
+    patches.wrap(_CLOSURE, closure, "kernel")

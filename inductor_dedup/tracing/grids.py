@@ -1,0 +1,155 @@
+"""Traces a launch's grid function once, not for each config, and prints each grid size once.
+
+Why it is safe: Dynamo traces the first config, so that it installs the guards it always would.
+The other configs' grids are computed only from values that those guards already cover.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextvars
+import dis
+import functools
+import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import sympy
+import triton
+
+from ..context import Context
+from ..support.memo import Memo
+from ..support.patching import Patches, find
+from ..support.scoping import scoped
+
+_VARIABLES = "torch._dynamo.variables"
+_HELPERS = {name: getattr(triton, name) for name in ("cdiv", "next_power_of_2")}
+# Empty until a launch's first config is traced; then its function, or None to trace them all.
+_functions: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("functions")
+
+# Arithmetic, subscripts and calls, with no branch and no effect outside the frame.
+_STRAIGHT_LINE = (
+    *("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR"),
+    *("LOAD_METHOD", "STORE_FAST", "BINARY_", "INPLACE_", "UNARY_", "BUILD_TUPLE", "RETURN_"),
+    *("CALL", "PRECALL", "PUSH_NULL", "RESUME", "COPY_FREE_VARS", "NOP", "EXTENDED_ARG"),
+)
+
+
+class _NotPlainError(Exception):
+    """The computation needs something other than Python integers."""
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is int or (type(value) is tuple and all(type(v) is int for v in value))
+
+
+def _plain(value: Any) -> Any:
+    """The integer, or tuple of them, that Dynamo knows ``value`` to be."""
+    if hasattr(value, "realize"):
+        value = value.realize()
+        if not value.is_python_constant():
+            raise _NotPlainError
+        value = value.as_python_constant()
+    if not _is_plain(value):
+        raise _NotPlainError
+    return value
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals_read(code: types.CodeType) -> tuple[str, ...] | None:
+    """The globals of a straight-line function of one argument; None for any other function.
+
+    Safe to memoise: a code object cannot change, and the globals' values are looked up each time.
+    """
+    instructions = list(dis.get_instructions(code))
+    if code.co_argcount != 1 or not all(i.opname.startswith(_STRAIGHT_LINE) for i in instructions):
+        return None
+    return tuple(i.argval for i in instructions if i.opname == "LOAD_GLOBAL")
+
+
+def _pure(value: Any) -> Any:
+    """``value`` if it can only do arithmetic."""
+    if value is triton:
+        return types.SimpleNamespace(**{name: _pure(getattr(triton, name)) for name in _HELPERS})
+    if any(value is known for known in (*_HELPERS.values(), min, max)):
+        return value
+    raise _NotPlainError
+
+
+class _Meta:
+    """The argument of a grid function, which gives out integers only."""
+
+    def __init__(self, meta: dict[str, Any]) -> None:
+        self._meta = meta
+
+    def __getitem__(self, name: str) -> Any:
+        return _plain(self._meta[name])
+
+
+def _as_python(grid: Any, tx: Any) -> Callable[[_Meta], Any]:
+    """A Python function that equals the function Dynamo is tracing, if that is simple enough."""
+    if not hasattr(grid, "get_code"):
+        raise _NotPlainError
+    code, scope = grid.get_code(), grid.get_globals()
+    names = _globals_read(code)
+    cells = getattr(getattr(grid, "closure", None), "items", ())
+    if names is None or len(cells) != len(code.co_freevars):
+        raise _NotPlainError
+    pure = {name: _pure(scope.get(name, getattr(builtins, name, None))) for name in names}
+    closure = tuple(
+        types.CellType(_plain(tx.output.side_effects.load_cell(cell))) for cell in cells
+    )
+    return types.FunctionType(code, pure, closure=closure)
+
+
+def _evaluate(function: Any, meta: dict[str, Any]) -> Any:
+    try:
+        return _plain(function(_Meta(meta)))
+    except Exception:  # not plain, or the user's error, which Dynamo reports
+        return None
+
+
+def _equivalent(grid: Any, meta: dict[str, Any], tx: Any, traced: Any) -> Any:
+    """A Python function that gives what Dynamo has just traced, or None."""
+    try:
+        expected, function = _plain(traced), _as_python(grid.realize(), tx)
+    except _NotPlainError:
+        return None
+    return function if _evaluate(function, meta) == expected else None
+
+
+class Grids:
+    """The ``grids`` stage."""
+
+    def __init__(self, context: Context, patches: Patches) -> None:
+        self._enabled, self._catch_faults = context.enabled, context.fault_catcher("grids")
+        self._constant = find(f"{_VARIABLES}:ConstantVariable.create")
+        self._printed: Memo[str] = context.memo()
+        path = f"{_VARIABLES}.functions:DynamoTritonHOPifier.call_grid"
+        patches.wrap(path, self._call_grid, "self", "grid", "meta", "tx")
+        patches.wrap("torch._inductor.codegen.wrapper:pexpr", self._print)
+        patches.wrap("torch._inductor.codegen.wrapper:cexpr", self._print)
+
+    def one_launch(self) -> AbstractContextManager[None]:
+        """Around a traced launch, whose configs share a grid function."""
+        return scoped(_functions, [])
+
+    def _call_grid(self, original: Any, hopifier: Any, grid: Any, meta: Any, tx: Any) -> Any:
+        known = _functions.get([None])
+        if known and known[0] and (sizes := _evaluate(known[0], meta)) is not None:
+            return self._constant(sizes)
+        traced = original(hopifier, grid, meta, tx)
+        if not known:
+            known.append(None)
+            with self._catch_faults():
+                known[0] = self._enabled() and _equivalent(grid, meta, tx, traced)
+        return traced
+
+    def _print(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Safe to memoise: a whole number's text depends only on the printer and the value."""
+        if len(args) != 1 or kwargs or not (isinstance(args[0], sympy.Integer) and self._enabled()):
+            return original(*args, **kwargs)
+        if (text := self._printed.get(key := (original, args[0].p))) is None:
+            self._printed.put(key, text := original(*args))
+        return text

@@ -1,0 +1,1 @@
+"""Finds or chooses the winning config of an autotuned kernel, once for each problem."""

@@ -1,0 +1,121 @@
+"""Gives compiled kernels the winner that is on record for their problem, or records one.
+
+A winner known before a kernel loads is all that gets built. A later one still saves the tuning.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..building import inductor_pool
+from ..codegen import text_edits
+from ..codegen.kernel_text import KernelText
+from ..context import Context
+from ..errors import MissingRecordError
+from ..fingerprint import Fields
+from ..store.records import label
+from ..support.patching import Patches
+from . import added_tunings, first_launch, precompile
+from .choice import BestConfig, Choice, stocks_choice
+from .first_launch import FirstLaunch, config_identity
+from .winners import Contest, Timing, Winners
+
+log = logging.getLogger(__name__)
+
+
+def _contest(kernel: KernelText) -> Contest | None:
+    remote = text_edits.tunes_remotely(kernel.source)
+    return Contest.of(kernel.tuning_key, list(kernel.configs), remote=remote)
+
+
+class Chooser:
+    """The ``tune`` stage: the choose step of the pipeline, and its say at the first launch."""
+
+    def __init__(self, context: Context, patches: Patches) -> None:
+        self._catch_faults, self._catch_store_faults = map(context.fault_catcher, ("tune", "store"))
+        self._mode, self._winners = context.settings.records, Winners(context)
+
+    def choose(self, kernel: KernelText) -> Choice:
+        """What to build and load of a kernel with several configs."""
+        captured = False
+        with self._catch_faults():
+            if precompile.serves(kernel.source):
+                return Choice(kernel, ())
+            captured, contest = precompile.is_capturing(), _contest(kernel)
+            winner = contest and self._winners.find(contest, lambda: BestConfig(kernel).winner)
+            if winner and captured:  # the text must stay as it is
+                self._tell_stock(kernel, winner)
+            if winner:
+                return Choice(kernel if captured else kernel.only(winner), (winner,), winner)
+        if self._mode == "pin":
+            why = self._winners.why_none(kernel.tuning_key)
+            error = MissingRecordError(f"records='pin' cannot pin {kernel.entry}, because {why}")
+            return Choice(kernel, (), error=error)
+        if captured:
+            return stocks_choice(kernel, self._catch_faults)
+        return self._without_winner(kernel, afresh=self._mode != "use")
+
+    def choose_again(self, kernel: KernelText, choice: Choice, error: Exception) -> Choice:
+        """The known winner could not be loaded. If that is the user's error, the rest show it."""
+        assert choice.winner is not None
+        log.debug("the known winner of %s does not fit here", kernel.entry, exc_info=error)
+        why = f"its winner, {label(choice.winner)}, cannot be loaded here ({error})"
+        if self._mode == "pin":
+            raise MissingRecordError(f"records='pin' cannot pin {kernel.entry}: {why}") from error
+        afresh = True
+        with self._catch_faults():
+            self._winners.report_misfit(_contest(kernel), why)
+            afresh = self._mode != "use" or BestConfig(kernel).winner == choice.winner
+        return self._without_winner(kernel, afresh=afresh)
+
+    def _without_winner(self, kernel: KernelText, *, afresh: bool) -> Choice:
+        if afresh:
+            kernel = replace(kernel, source=text_edits.without_best_config(kernel.source))
+            return Choice(kernel, tuple(kernel.configs))
+        if self._winners.redis_has_failed:
+            kernel = replace(kernel, source=text_edits.without_redis(kernel.source))
+        return stocks_choice(kernel, self._catch_faults)
+
+    def note_loaded(self, kernel: KernelText, choice: Choice, autotuner: Any) -> None:
+        """Keep the outcome of a load that leaves nothing to tune."""
+        if choice.winner:
+            return self._tell_stock(kernel, choice.winner)
+        with self._catch_faults():
+            left = [config_identity(each.config) for each in getattr(autotuner, "launchers", ())]
+            if len(left) == 1 and left[0] in kernel.configs and (contest := _contest(kernel)):
+                self._winners.record_untimed(contest, left[0])  # the one config that fits
+
+    def _tell_stock(self, kernel: KernelText, winner: Fields) -> None:
+        """Leave behind what a tuning would have, for artifacts that are loaded without us."""
+        with self._catch_store_faults():
+            added_tunings.note_tuned(text_edits.effects_of(kernel.source)[0])
+            if self._mode != "skip":
+                BestConfig(kernel).write(winner)
+
+    def pick(self, launch: FirstLaunch, benchmark: Callable[[], dict[Any, float]]) -> Any:
+        """The timings from which stock takes a winner: measured, unless one is known by now."""
+        contest = None
+        with self._catch_faults():
+            key, remote = text_edits.tuning_of(launch.meta), text_edits.tunes_remotely(launch.meta)
+            contest = key and Contest.of(key, launch.declared, remote=remote)
+            if contest and (known := self._winners.find(contest)) and known in launch.launchers:
+                return launch.skip(known)
+        if not contest:
+            return benchmark()
+        with first_launch.without_torch_modes():
+            measured = benchmark()
+        with self._catch_faults():
+            timings = {
+                config_identity(launcher.config): Timing(milliseconds, str(launcher.cache_hash))
+                for launcher, milliseconds in measured.items()
+            }
+            cache = inductor_pool.cache_directory(launch.autotuner.device_props.index)
+            winner = self._winners.record(contest, timings, cache)
+            ran = winner in timings and timings[winner].milliseconds < math.inf
+            if ran and timings[winner] != min(timings.values(), key=lambda t: t.milliseconds):
+                return launch.overrule(winner)  # another process was first
+        return measured

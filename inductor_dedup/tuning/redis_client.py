@@ -1,0 +1,38 @@
+"""Inductor's remote autotune cache, which is Redis, as a place for our records."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from ..support.patching import find
+
+_MODULE = "torch._inductor.remote_cache"
+
+
+class RedisClient:
+    """JSON values by name, through Inductor's client and its ``TORCHINDUCTOR_REDIS_*`` settings."""
+
+    def __init__(self, namespace: str) -> None:
+        self._cache, self._exclusive = (
+            find(f"{_MODULE}:RemoteAutotuneCache")(namespace) for _ in range(2)
+        )
+        # Inductor always overwrites. Redis can keep the first of two writes, if it is asked to.
+        if client := getattr(self._exclusive.backend, "_redis", None):
+            client.set = functools.partial(client.set, nx=True)
+
+    def _check(self) -> None:
+        """Inductor drops its client, in silence, when it cannot connect."""
+        for cache in (self._cache, self._exclusive):
+            if getattr(cache.backend, "_redis", True) is None:
+                raise ConnectionError("Redis cannot be reached")
+
+    def get(self, name: str) -> Any:
+        """None if there is no such value. Raises ``ValueError`` if it is not JSON."""
+        value = self._cache.get(name)
+        self._check()
+        return value
+
+    def put(self, name: str, value: Any, *, replace: bool) -> None:
+        (self._cache if replace else self._exclusive).put(name, value)
+        self._check()

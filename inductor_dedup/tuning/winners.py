@@ -1,0 +1,163 @@
+"""Finds and records winners: in memory, in the store on disk and in Redis.
+
+Configs and timings are plain values here, whichever autotuner they come from.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from ..context import Context
+from ..fingerprint import Fields
+from ..store.records import Record, RecordError, Store, config_meant, label, read
+from ..store.remote import NAMESPACE, RemoteStore
+from ..store.tree import Tree
+from ..support import inductor_config, machine
+from ..support.memo import Memo
+from .redis_client import RedisClient
+
+
+@dataclass(frozen=True)
+class Contest:
+    """One tuning problem, and the configs that compete for it."""
+
+    key: dict[str, Any]  # as it is stored
+    configs: list[Fields]
+    remote: bool  # whether its winner is shared through Redis
+
+    @classmethod
+    def of(cls, key: dict[str, Any] | None, configs: list[Fields], remote: bool) -> Contest | None:
+        """Completes a kernel's tuning key for this machine. None if nothing may be shared."""
+        if key is None or (tag := inductor_config.cache_scope()) is None:
+            return None
+        return cls({**key, "runtime": machine.gpu_runtime(), "tag": tag}, configs, remote)
+
+
+class Timing(NamedTuple):
+    """How one config did."""
+
+    milliseconds: float  # infinite if it could not run
+    binary: str  # its folder in Triton's cache
+
+
+class Winners:
+    """The first winner recorded for a key is the one that every process adopts.
+
+    Why it is safe: a winner is used only if it is one of the kernel's own configs, any of which
+    stock might have picked, and only if it loads.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._skipped = context, context.faults.skipped_file
+        self._mode, self._since = context.settings.records, time.time()
+        self._known: Memo[Fields] = context.memo()
+        self._remote: Memo[RemoteStore | Literal[False]] = context.memo()
+
+    @property
+    def _store(self) -> Store:
+        """Looked up at each use, because hosts move Inductor's cache while running."""
+        return Store(Tree.in_use(self._context.settings.cache_dir), self._skipped)
+
+    @property
+    def redis_has_failed(self) -> bool:
+        return self._remote.get(()) is False
+
+    def find(
+        self, contest: Contest, stocks: Callable[[], Fields | None] = lambda: None
+    ) -> Fields | None:
+        """The known winner: from memory, the store, Redis, or last of all ``stocks()``."""
+        key, versions = contest.key, machine.versions()
+        if (winner := self._known.get(json.dumps(key))) in contest.configs:
+            return winner
+        if self._mode not in ("use", "pin"):
+            return None
+        loose = self._context.settings.matching == "loose"
+        if winner := self._store.winner(key, versions, contest.configs, loose=loose):
+            return winner
+        record = self._ask_remote(contest, lambda store: store.read(key, versions))
+        if record and (winner := self._winner_of(record, contest)):
+            if self._mode == "pin":  # which writes nothing
+                return self._remember(contest, winner)
+            return self._offer(Contest(key, contest.configs, remote=False), record, winner)
+        if self._mode == "use" and (winner := stocks()):
+            return self.record_untimed(contest, winner)
+        return None
+
+    def why_none(self, key: dict[str, Any] | None) -> str:
+        """Why ``find`` has no winner for a kernel with this tuning key."""
+        if key is None:
+            return "it has no tuning key: it is unique, or one of its sizes depends on data"
+        if inductor_config.cache_scope() is None:
+            return "force_disable_caches is set"
+        return (
+            f"{self._store.tree.tunings} has no usable record for {key['problem']}; "
+            "run once with records='use' to make it"
+        )
+
+    def record(self, contest: Contest, timings: Mapping[Fields, Timing], cache: str) -> Fields:
+        """Record a tuning. Returns the winner to use: another process's, if theirs came first."""
+        winner = min(timings, key=lambda config: timings[config].milliseconds)
+        times = {label(c): ms if math.isfinite(ms) else None for c, (ms, _) in timings.items()}
+        binaries = {label(config): timing.binary for config, timing in timings.items()}
+        made = Record(contest.key, machine.versions(), winner, times, binaries, cache, time.time())
+        return self._offer(contest, made, winner)
+
+    def record_untimed(self, contest: Contest, winner: Fields) -> Fields:
+        """As ``record``, for a winner that was had without a benchmark."""
+        made = Record(contest.key, machine.versions(), winner, {}, {}, "", time.time())
+        return self._offer(contest, made, winner)
+
+    def report_misfit(self, contest: Contest | None, why: str) -> None:
+        """Warn of a winner that cannot be loaded, unless it won with other constexprs."""
+        path = contest and self._store.path(contest.key, machine.versions())
+        if path and (record := read(path)):
+            never_ran = record.times_ms.get(label(record.winner)) is None
+            if never_ran or record.key["rule"] == "size":
+                self._skipped(str(path), RecordError(why))
+
+    def _offer(self, contest: Contest, record: Record, winner: Fields) -> Fields:
+        def keep_existing(first: Record) -> bool:
+            # A refresh replaces every record but those that other ranks have just refreshed.
+            return self._mode == "use" or (machine.is_rank() and first.created > self._since)
+
+        if self._mode != "skip":
+            kept = self._ask_remote(contest, lambda s: s.offer(record, keep_existing)) or record
+            with self._context.faults.catching("store"):
+                kept = self._store.offer(kept, keep_existing)
+            winner = self._winner_of(kept, contest) or winner
+        return self._remember(contest, winner)
+
+    def _remember(self, contest: Contest, winner: Fields) -> Fields:
+        if self._known.get(json.dumps(contest.key)) is None:
+            self._known.put(json.dumps(contest.key), winner)
+        return winner
+
+    def _winner_of(self, record: Record, contest: Contest) -> Fields | None:
+        try:
+            return config_meant(record.winner, contest.configs)
+        except RecordError as error:
+            path = self._store.path(record.key, record.versions)
+            self._skipped(str(path) if path.exists() else f"remote record {path.stem}", error)
+            return None
+
+    def _ask_remote(
+        self, contest: Contest, ask: Callable[[RemoteStore], Record | None]
+    ) -> Record | None:
+        """After one failure, which may have taken seconds, the remote cache is left alone."""
+        if not contest.remote:
+            return None
+        with self._context.faults.catching("remote"):
+            try:
+                if (store := self._remote.get(())) is None:
+                    store = RemoteStore(RedisClient(NAMESPACE), self._skipped)
+                    self._remote.put((), store)
+                return ask(store) if store else None
+            except Exception:
+                self._remote.put((), False)
+                raise
+        return None
