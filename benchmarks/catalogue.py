@@ -13,7 +13,7 @@ class Entry:
     releases: tuple[ReleaseSet, ...] = ()
 
 
-# Built in workloads.py.
+# Built in workloads/synthetic.py.
 STANDARD = {
     "decoder": Entry(65),
     "scalars": Entry(95),
@@ -25,7 +25,7 @@ STANDARD = {
 SERVING = {"vllm-graph": Entry(130, (LIGER_0_6,)), "vllm-split": Entry(90, (LIGER_0_6,))}
 OTHERS = {"spread": Entry(100, (FLA_0_4,)), "plain": Entry(15)}
 
-# Built in models.py.
+# Built in workloads/models.py.
 UNMODIFIED = {
     "qwen3": Entry(25, (LIGER_0_8, TRANSFORMERS)),
     "qwen3-train": Entry(75, (LIGER_0_8, TRANSFORMERS)),

@@ -15,10 +15,10 @@ import meters
 import torch
 import triton
 import triton.language as tl
-from models import MODELS, some_gradients
 from releases import imported_versions
-from serving import BACKENDS
 from torch._dynamo.utils import counters
+from workloads.models import MODELS, some_gradients
+from workloads.serving import BACKENDS
 
 import inductor_dedup
 from inductor_dedup import testing
@@ -61,7 +61,9 @@ def compiled(
 
 
 def synthetic(request: dict[str, Any], device: str, dtype: torch.dtype) -> Subject:
-    from workloads import WORKLOADS  # kernel libraries look for a GPU as they are imported
+    from workloads.synthetic import (
+        WORKLOADS,  # kernel libraries look for a GPU as they are imported
+    )
 
     workload = WORKLOADS[request["workload"]]
     model, inputs = workload.build(device, dtype, request["opaque"], request["layers"])

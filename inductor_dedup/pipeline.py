@@ -55,7 +55,7 @@ class Pipeline:
         """The kernel is launched for the first time, and still has several configs."""
 
         def benchmark() -> dict[Any, float]:
-            with self._stages.report.tuning(launch.path):
+            with self._stages.report.tuning(launch.autotuner.filename):
                 return launch.benchmark()
 
         return self._stages.tune.pick(launch, benchmark) if self._stages.tune else benchmark()

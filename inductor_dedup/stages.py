@@ -14,7 +14,7 @@ class Stage(NamedTuple):
     """
 
     name: str
-    attach: str | None  # None once a stage is gone, and only its name is still accepted
+    attach: str
     needs: tuple[str, ...] = ()  # every row that it cannot work without
     changes_output: bool = False  # of Inductor; if so, it is part of torch's cache keys
     public: bool = True  # whether `disable` and the report know it
@@ -23,7 +23,7 @@ class Stage(NamedTuple):
 _TRACED, _DEFINED = ("launch_hook",), ("launch_hook", "define")
 TABLE = (  # in the order of attaching
     Stage("launch_hook", "hooks:wrap_launches", public=False),
-    Stage("cdiv", None),
+    Stage("cdiv", "tracing.grids:fold_helpers"),
     Stage("grids", "tracing.grids:Grids", _TRACED),
     Stage("shapes", "backports.dynamic_shapes:attach", _TRACED),
     Stage("gc", "backports.full_collections:attach"),

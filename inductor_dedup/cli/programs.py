@@ -109,7 +109,7 @@ def doctor(options: Namespace) -> int:
         if settings.enabled
         else "INDUCTOR_DEDUP is off"
     )
-    reasons = {"off": off, "needless": "it would save nothing on this torch"}
+    reasons = {"off": off, "needless": "this torch does the same itself"}
     stages = {
         name: {"state": value, "why": reasons.get(value, state.fallbacks.get(name))}
         for name, value in state.stages.items()

@@ -6,12 +6,12 @@ emits, so that a stage can look at the result before it reaches the module, or d
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 from ..errors import UnsupportedTorchError
 from ..mends.reset_arguments import as_stock_reads
@@ -108,19 +108,6 @@ class _Cache:
         return self._number  # stock numbers a new kernel by it
 
 
-@contextlib.contextmanager
-def _shadowed(target: Any, **attributes: Any) -> Iterator[None]:
-    state = vars(target)
-    before = {name: state[name] for name in attributes if name in state}
-    state.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del state[name]
-        state.update(before)
-
-
 class DefineCall:
     """One call site's request for a definition."""
 
@@ -157,10 +144,10 @@ class DefineCall:
         def held_back(method: str) -> Callable[..., None]:
             return lambda *args, **kwargs: calls.append((method, list(args), kwargs))
 
-        emitters = {
+        emitters: dict[str, Any] = {
             name: held_back(name) for name in (_AS_CODE, _AS_STRING) if hasattr(wrapper, name)
         }
-        with _shadowed(wrapper, user_defined_kernel_cache=self._cache, **emitters):
+        with mock.patch.multiple(wrapper, user_defined_kernel_cache=self._cache, **emitters):
             self._launch_arguments = self._original(wrapper, *self.site.arguments.values())[-1]
         if not calls and self._cache.key in self.module.repeats:
             return None

@@ -1,7 +1,7 @@
-"""Traces a launch's grid function once, not for each config, and prints each grid size once.
+"""Cuts Dynamo's tracing of grid functions, and of the ``triton.cdiv`` in and around them.
 
-Why it is safe: Dynamo traces the first config, so that it installs the guards it always would.
-The other configs' grids are computed only from values that those guards already cover.
+Why it is safe: Dynamo traces the first call, so that it installs the guards it always would.
+Further calls are computed only from values that those guards already cover.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import dis
 import functools
 import types
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import sympy
@@ -54,6 +54,26 @@ def _plain(value: Any) -> Any:
     if not _is_plain(value):
         raise _NotPlainError
     return value
+
+
+def fold_helpers(context: Context, patches: Patches) -> None:
+    """The ``cdiv`` stage: compute ``cdiv`` and ``next_power_of_2`` of constants without tracing."""
+    constant, enabled = find(f"{_VARIABLES}:ConstantVariable.create"), context.enabled
+
+    def call(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        helper: Any = getattr(variable, "value", None)
+        if any(helper is known for known in _HELPERS.values()) and not kwargs and enabled():
+            with context.faults.catching("cdiv"):
+                traced = vars(tx.output).setdefault("_inductor_dedup_traced", set())
+                if variable.source in traced:
+                    # Else it is symbolic, or the user's error, which Dynamo reports.
+                    with suppress(_NotPlainError, ArithmeticError, TypeError):
+                        return constant(_plain(helper(*map(_plain, args))))
+                traced.add(variable.source)
+        return original(variable, tx, args, kwargs)
+
+    path = f"{_VARIABLES}:UserDefinedObjectVariable.call_function"
+    patches.wrap(path, call, "self", "tx", "args", "kwargs")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -120,7 +140,7 @@ def _equivalent(grid: Any, meta: dict[str, Any], tx: Any, traced: Any) -> Any:
 
 
 class Grids:
-    """The ``grids`` stage."""
+    """The ``grids`` stage: trace a launch's grid function once, and print each size once."""
 
     def __init__(self, context: Context, patches: Patches) -> None:
         self._enabled, self._catch_faults = context.enabled, context.fault_catcher("grids")

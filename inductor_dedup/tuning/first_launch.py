@@ -33,10 +33,6 @@ class FirstLaunch:
     benchmark: Callable[[], dict[Any, float]]  # stock's
 
     @property
-    def path(self) -> str:
-        return str(self.autotuner.filename)
-
-    @property
     def meta(self) -> dict[str, Any]:
         return dict(self.autotuner.inductor_meta)
 

@@ -55,6 +55,7 @@ def test_a_graph_without_user_kernels_keeps_stocks_binaries(tmp_path, no_cubins)
         import os, torch, inductor_dedup
         from inductor_dedup import testing
         device = testing.enable()
+        torch._inductor.config.fx_graph_cache = False  # so that Triton is asked again
         if os.environ["PLUG_IN"]:
             inductor_dedup.install(strict=True)
         with testing.record() as seen:

@@ -25,7 +25,7 @@ def memos():
 
 
 def compile_workload(name, layers, device, *, execute=False):
-    from workloads import WORKLOADS
+    from workloads.synthetic import WORKLOADS
 
     model, inputs = WORKLOADS[name].build(device, torch.float16, layers=layers)
     compiled = torch.compile(lambda x: model(x), mode="reduce-overhead", fullgraph=True)
@@ -54,7 +54,7 @@ def test_liger_gives_stocks_numbers(device):
 
 def serve(way, layers, device, *, execute=False):
     from sample import compiled
-    from workloads import WORKLOADS
+    from workloads.synthetic import WORKLOADS
 
     start_cold()
     model, inputs = WORKLOADS[f"vllm-{way}"].build(device, torch.float16, layers=layers)

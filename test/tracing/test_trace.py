@@ -107,7 +107,7 @@ def test_symbolic_graph_and_guards_are_stocks(device):
 
 @pytest.mark.parametrize(
     ("disable", "grids", "cdivs"),
-    [((), 3, 3), ("cdiv", 3, 3), ("grids", 12, 12), ("trace", 12, 12)],
+    [((), 3, 1), ("cdiv", 3, 3), ("grids", 12, 1), ("trace", 12, 12)],
 )
 def test_functions_traced(disable, grids, cdivs, device, inlined):
     inductor_dedup.install(strict=True, disable=disable)
