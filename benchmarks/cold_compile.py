@@ -136,6 +136,7 @@ def make_parser(gpu: bool) -> argparse.ArgumentParser:
     add("--workers", type=int, help="Inductor's compile workers (default: the sample's CPUs)")
     add("--limit", type=float, metavar="SECONDS", help="stop a sample whose clock passes this")
     add("--layers", type=int, default=None if gpu else 2, help="instead of each workload's own")
+    add("--audit", action="store_true", help="then check eager winners by Triton's full timing")
     add("--replay", action="store_true", help="the warm modes also time replay, on a GPU")
     add(
         "--launch",

@@ -5,18 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import statistics
-import threading
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.utils import compilation_time_metrics
-from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction
 
 
 def cpu_seconds() -> float:
@@ -32,40 +27,6 @@ def cpu_seconds() -> float:
         return ticks[pid] + sum(map(total, children[pid]))
 
     return total(os.getpid()) / os.sysconf("SC_CLK_TCK")
-
-
-class EagerTriton:
-    """Counts and times what Triton builds and benchmarks for launches that Inductor never sees.
-
-    It watches for the rest of the process, and adds nothing to a launch that needs neither.
-    """
-
-    def __init__(self) -> None:
-        self.counts = Counter(eager_builds=0, eager_benchmarked=0)
-        self.seconds = 0.0
-        self._calls_open, self._since, self._lock = 0, 0.0, threading.Lock()
-        self._watch(JITFunction, "_do_compile", "eager_builds")
-        self._watch(Autotuner, "_bench", "eager_benchmarked")
-
-    def _watch(self, owner: type, method: str, count: str) -> None:
-        original = getattr(owner, method)
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            with self._lock:
-                self.counts[count] += 1
-                self._calls_open += 1
-                if self._calls_open == 1:
-                    self._since = time.perf_counter()
-            try:
-                return original(*args, **kwargs)
-            finally:
-                with self._lock:
-                    self._calls_open -= 1
-                    if not self._calls_open:
-                        self.seconds += time.perf_counter() - self._since
-
-        skip_code(watched.__code__)  # after a graph break, Dynamo would compile this frame
-        setattr(owner, method, watched)
 
 
 def phases(total: float, eager_triton: float) -> dict[str, float]:

@@ -18,6 +18,7 @@ class Mode:
     caches_from: str | None = None  # starts with a copy of the caches that this mode left
     edited: bool = False  # the model has changed since, so its graphs miss the FX-graph cache
     records_only: bool = False  # of those caches, only the tuning results are kept
+    threads: int = 0  # Triton's own AsyncCompileMode builds each eager tuning's configs in so many
 
 
 MODES = {
@@ -29,6 +30,9 @@ MODES = {
     "regional+dedup": Mode({}, baseline="regional", regional=True),
     "eager": Mode(eager=True),
     "eager+dedup": Mode({}, baseline="eager", eager=True),
+    "eager+quick": Mode({"search": "quick"}, baseline="eager", eager=True),
+    "eager+records": Mode({}, "eager", eager=True, caches_from="eager+dedup", records_only=True),
+    "eager+threads": Mode(baseline="eager", eager=True, threads=8),
     "warm": Mode(caches_from="stock"),
     "warm+dedup": Mode({}, baseline="warm", caches_from="dedup"),
     "warm+key": Mode({"tuning": "key"}, baseline="warm", caches_from="key"),

@@ -15,6 +15,7 @@ import meters
 import torch
 import triton
 import triton.language as tl
+from eager_triton import EagerTriton, build_in_threads
 from releases import imported_versions
 from torch._dynamo.utils import counters
 from workloads.models import MODELS, some_gradients
@@ -123,7 +124,8 @@ def measure(request: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
     gpu = device == "cuda"
     build = unmodified if request["workload"] in MODELS else synthetic
     subject = build(request, device, torch.bfloat16 if gpu else torch.float16)
-    eager = meters.EagerTriton()
+    if request["threads"]:
+        build_in_threads(request["threads"])
     if not request["launch"]:
         zero_new_buffers()
 
@@ -136,6 +138,7 @@ def measure(request: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
         (folder / "started").touch()
         if request["install"] is not None:
             inductor_dedup.install(strict=True, **request["install"])
+        eager = EagerTriton(keep_tunings=request["audit"])
         run = subject.model if request["eager"] else subject.compile()
         outputs = [corner(output) for x in subject.inputs for output in step(x)]
         seconds, cpu_seconds = time.perf_counter() - start, meters.cpu_seconds() - cpu_before
@@ -152,15 +155,26 @@ def measure(request: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
         "definitions": sum(seen.definitions),
         "analyses": seen.analyses,
         "cubins": sum(not cubin.kernel.startswith("triton_") for cubin in seen.cubins),
-        "benchmarked": len(seen.benchmarks),
-        **eager.counts,
+        "benchmarked": sum(not launch.eager for launch in seen.benchmarks),
+        "eager_builds": eager.builds,
+        "eager_benchmarked": sum(launch.eager for launch in seen.benchmarks),
+        "workers_busy": eager.worker_seconds
+        / len(os.sched_getaffinity(0))
+        / (eager.tuning_seconds or 1),
+        "workers_mib": eager.workers_mib,
         "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         "cudagraph_skips": counters["inductor"]["cudagraph_skips"],
     }
     yield result
+    if gpu:
+        result |= meters.steady_state(lambda: step(subject.inputs[-1]))
+    if request["audit"]:
+        inductor_dedup.uninstall()
+        full = (request["install"] or {}).get("search") != "quick"
+        result["tunings"] = list(eager.audit(time_every_config=full))
+        yield result
     if not gpu:
         return
-    result |= meters.steady_state(lambda: step(subject.inputs[-1]))
     if request["replay"]:
         import replay
 

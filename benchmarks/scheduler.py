@@ -84,6 +84,7 @@ class Process:
             "workload": sample.workload,
             "layers": options.layers,
             "launch": options.launch,
+            "audit": options.audit and mode.install is not None and not mode.caches_from,
             "replay": times_replay(sample, options),
             **vars(mode),
         }

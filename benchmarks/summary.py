@@ -34,6 +34,21 @@ LAUNCH_NOTES = {
 }
 
 
+def _winners_ratio(row: Row, full_search: Row) -> float | None:
+    """The summed time of a row's eager winners, over that of those of Triton's full timing.
+
+    A quick search is judged by the timings of the full one, whose own noise then counts against it.
+    """
+    tunings = row.get("tunings") or []
+    if all("again" in tuning for tuning in tunings):
+        pairs = [(tuning["again"]["ours"], tuning["again"]["tritons"]) for tuning in tunings]
+    else:
+        known = {tuning["tuning"]: tuning["times"] for tuning in full_search.get("tunings", ())}
+        judged = ((t["winner"], known[t["tuning"]]) for t in tunings if t["tuning"] in known)
+        pairs = [(times[winner], min(times.values())) for winner, times in judged]
+    return sum(ours for ours, _ in pairs) / sum(best for _, best in pairs) if pairs else None
+
+
 def summarise(samples: list[Row], clock: str) -> dict[str, Any]:
     """One row for each workload and mode. Its figures are those of the sample of median time.
 
@@ -67,6 +82,7 @@ def summarise(samples: list[Row], clock: str) -> dict[str, Any]:
         row["speedup_over"] = baseline["seconds"] / own if bounded else None
         between = row["speedup"] and floor and theirs > floor and row["baseline"] == "stock"
         row["closed"] = (theirs - own) / (theirs - floor) if between else None
+        row["winners_ratio"] = _winners_ratio(row, rows.get((workload, "eager+dedup"), {}))
     standard = [rows.get((workload, "dedup"), {}).get("speedup") for workload in STANDARD]
     return {
         "clock": clock,
@@ -165,6 +181,13 @@ def render(summary: dict[str, Any]) -> str:
         "Seconds by phase\n" + _table([{**row, **row["phases"]} for row in rows], phases),
         _versions(rows),
     ]
+    if with_workers := [row for row in rows if row["workers_mib"] or row["winners_ratio"]]:
+        columns = {
+            "workers busy": _field("workers_busy", ".0%"),
+            "workers' MiB": _field("workers_mib", ".0f"),
+            "winners' time": _field("winners_ratio", ".3f"),
+        }
+        parts.append("Eager tuning\n" + _table(with_workers, columns))
     if replayed := [row for row in rows if "replay" in row]:
         parts.append(_replay(replayed))
     if summary["geometric_mean"]:

@@ -48,8 +48,10 @@ def install(
     records: str | None = None,
     matching: str | None = None,
     stall_seconds: float | None = None,
+    workers: int | str | None = None,
+    search: str | None = None,
 ) -> None:
-    """Hook into ``torch.compile`` for the rest of the process. Safe to call again.
+    """Hook into ``torch.compile`` and Triton for the rest of the process. Safe to call again.
 
     An argument left out keeps the value it has from an earlier call, or else takes it from
     its ``INDUCTOR_DEDUP_*`` variable. A call that raises changes nothing.
@@ -61,10 +63,15 @@ def install(
         strict: raise where we would otherwise warn and fall back to stock.
         cache_dir: one root for Inductor's cache, Triton's cache and our tuning records.
         records: ``"use"`` (the default) reads and writes the tuning store. ``"refresh"`` tunes
-            afresh and writes, ``"skip"`` tunes afresh and does not, and ``"pin"`` never tunes.
+            afresh and writes, ``"skip"`` tunes afresh and does not, and ``"pin"`` never tunes
+            a compiled kernel. ``"pin-all"`` never tunes an eager launch either.
         matching: ``"loose"`` also accepts records made with another torch or Triton version.
-        stall_seconds: how long a rank that is building a binary may show no progress before
-            another takes over. The default is 60.
+        stall_seconds: how long a rank or a worker that is building a binary may show no progress
+            before another takes over. The default is 60.
+        workers: how many processes build eager kernels, and compiled ones where Inductor has one
+            compile thread. The default, ``"auto"``, follows Inductor's count.
+        search: ``"quick"`` builds and times only some of a kernel's configs. The default is
+            ``"full"``.
 
     Raises:
         SettingsError: an argument or environment variable has a bad value.
@@ -82,6 +89,8 @@ def install(
             records=records,
             matching=matching,
             stall_seconds=stall_seconds,
+            workers=workers,
+            search=search,
         )
         if _installation is None:
             from .installation import Installation

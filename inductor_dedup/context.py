@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from .reporting.ledger import Ledger
 from .settings import Settings
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from .reporting.observer import Observer
     from .tracing.grids import Grids
     from .tuning.chooser import Chooser
+
+T = TypeVar("T")
 
 
 class Attached:
@@ -41,12 +43,19 @@ class Context:
     enabled: Callable[[], bool]  # the config flag, as it is at this moment
     active: set[str] = field(default_factory=set)
     attached: Attached = field(default_factory=Attached)
+    _shared: dict[Any, Any] = field(default_factory=dict)
     _memos: list[Memo[Any]] = field(default_factory=list)
 
     def memo(self) -> Memo[Any]:
         """A memo that clears when torch's own caches do."""
         self._memos.append(Memo())
         return self._memos[-1]
+
+    def shared(self, kind: Callable[[Context], T]) -> T:
+        """The one ``kind(context)`` that serves compiled and eager kernels alike."""
+        if kind not in self._shared:
+            self._shared[kind] = kind(self)
+        return cast(T, self._shared[kind])
 
     def clear_memos(self) -> None:
         for memo in self._memos:

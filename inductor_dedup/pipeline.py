@@ -24,7 +24,7 @@ class Pipeline:
     """The ``define`` stage. The ``tune`` and ``compile`` stages take their steps if they are on."""
 
     def __init__(self, context: Context, patches: Patches) -> None:
-        self._stages, self._ledger = context.attached, context.ledger
+        self._context, self._stages, self._ledger = context, context.attached, context.ledger
         self._catch_faults = catch_faults = context.fault_catcher("define")
         self._definer = Definer(context)
         wrapper_calls.intercept(patches, self.define, context.enabled, catch_faults)
@@ -56,7 +56,8 @@ class Pipeline:
 
         def benchmark() -> dict[Any, float]:
             with self._stages.report.tuning(launch.autotuner.filename):
-                return launch.benchmark()
+                brief = "timing" in self._context.active and self._context.enabled()
+                return launch.benchmark_briefly() if brief else launch.benchmark()
 
         return self._stages.tune.pick(launch, benchmark) if self._stages.tune else benchmark()
 
@@ -78,7 +79,7 @@ class Pipeline:
             with builds.building(kernel, choice) if builds else nullcontext(False) as in_process:
                 return stock(choice.text, in_process)
 
-        def without_the_winner(error: Exception) -> Any:
+        def with_every_config(error: Exception) -> Any:
             assert chooser is not None
             return self._build_and_load(kernel, chooser.choose_again(kernel, choice, error), stock)
 
@@ -87,5 +88,5 @@ class Pipeline:
         return loading.when_loaded(
             load,
             then=lambda loaded: chooser.note_loaded(kernel, choice, loaded),
-            otherwise=without_the_winner if choice.winner else None,
+            otherwise=with_every_config if choice.is_narrowed else None,
         )

@@ -25,7 +25,7 @@ def _boolean(name: str, value: object) -> bool:
 
 def _one_of(*choices: str) -> Callable[[str, object], str]:
     def parse(name: str, value: object) -> str:
-        word = str(value).strip().lower()
+        word = str(value).strip().lower().replace("_", "-")
         if word not in choices:
             raise SettingsError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
         return word
@@ -38,6 +38,15 @@ def _seconds(name: str, value: object) -> float:
         if 0 <= (seconds := float(str(value))) < math.inf:
             return seconds
     raise SettingsError(f"{name} must be a number of seconds, 0 or more; got {value!r}")
+
+
+def _workers(name: str, value: object) -> int | str:
+    if (word := str(value).strip().lower()) == "auto":
+        return word
+    with contextlib.suppress(ValueError):
+        if (count := float(word)).is_integer() and count >= 0:
+            return int(count)
+    raise SettingsError(f"{name} must be a whole number, 0 or more, or auto; got {value!r}")
 
 
 def _folder(name: str, value: object) -> Path:
@@ -65,7 +74,9 @@ _FIELDS: dict[str, tuple[str, Callable[[str, object], Any]]] = {
     "enabled": ("INDUCTOR_DEDUP", _boolean),
     "tuning": ("INDUCTOR_DEDUP_TUNING", _one_of("size", "key")),
     "cache_dir": ("INDUCTOR_DEDUP_CACHE_DIR", _folder),
-    "records": ("INDUCTOR_DEDUP_RECORDS", _one_of("use", "refresh", "skip", "pin")),
+    "records": ("INDUCTOR_DEDUP_RECORDS", _one_of("use", "refresh", "skip", "pin", "pin-all")),
+    "search": ("INDUCTOR_DEDUP_SEARCH", _one_of("full", "quick")),
+    "workers": ("INDUCTOR_DEDUP_WORKERS", _workers),
     "matching": ("INDUCTOR_DEDUP_MATCHING", _one_of("strict", "loose")),
     "stall_seconds": ("INDUCTOR_DEDUP_STALL_SECONDS", _seconds),
     "disable": ("INDUCTOR_DEDUP_DISABLE", _stage_names),
@@ -95,10 +106,17 @@ class Settings:
     records: str = "use"
     matching: str = "strict"
     stall_seconds: float = 60.0
+    search: str = "full"
+    workers: int | str = "auto"
 
     def __post_init__(self) -> None:
         if self.records != "use" and (off := self.disable & {"define", "tune"}):
             raise SettingsError(f"records={self.records!r} needs the disabled {min(off)} stage")
+
+    @property
+    def record_mode(self) -> str:
+        """``records``, with ``pin-all`` as ``pin``: they differ only for an eager launch."""
+        return self.records.removesuffix("-all")
 
     @classmethod
     def resolve(cls, current: Settings | None, **arguments: object) -> Settings:

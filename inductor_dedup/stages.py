@@ -33,6 +33,8 @@ TABLE = (  # in the order of attaching
     Stage("define", "pipeline:Pipeline", _TRACED, changes_output=True),
     Stage("tune", "tuning.chooser:Chooser", _DEFINED),
     Stage("compile", "building.compiled:CompiledBuilds", _DEFINED),
+    Stage("timing", "tuning.first_launch:allow_brief_benchmarks"),
+    Stage("eager", "tuning.eager:EagerTuner"),
 )
 STAGES = tuple(stage.name for stage in TABLE if stage.public)
 TRACE_STAGES = ("cdiv", "grids", "shapes", "gc", "aot_key", "decompose")  # `trace`, in `disable`

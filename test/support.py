@@ -206,3 +206,20 @@ def run_sizes(device, *sizes, kernel=FOUR_CONFIGS):
     with testing.record() as seen:
         torch.testing.assert_close(torch.compile(fn, **STATIC)(*xs), [2 * x for x in xs])
     return seen
+
+
+def autotuned(*sizes, function=scale, **declared):
+    """A new autotuner, which remembers no winner, as in a new process."""
+    return triton.autotune(blocks(*sizes or (16, 32, 64)), **{"key": ["n"], **declared})(function)
+
+
+def copy_of_scale():
+    """A new kernel object, which has no binary in memory."""
+    return triton.jit(scale.fn)
+
+
+def run_eagerly(kernel, x, *, block=32, timing=None, **options):
+    """Launches `kernel`, a tuned `scale`, with no `torch.compile`. `block` wins any tuning."""
+    with testing.record(timing=timing or prefer(block)) as seen:
+        torch.testing.assert_close(launch_tuned(kernel, x, 2.0, **options), 2 * x)
+    return seen

@@ -10,7 +10,7 @@ import concurrent.futures
 import contextlib
 import os
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,14 +73,30 @@ class Builder:
                 self._job(build)
             self.unqueue(kernel)
 
-    def wait_for(self, builds: Sequence[Build]) -> None:
-        """Submit these, then what is queued, and wait until these are in the cache or failed."""
+    def as_finished(self, builds: Sequence[Build]) -> Iterator[Build]:
+        """Submit these, then what is queued. Gives each once it is in the cache, or has failed."""
         jobs = {build: self._job(build) for build in builds}
         self.start_queued()
-        while None in jobs.values():
-            time.sleep(POLL_SECONDS)
+        while jobs:
+            if started := [job for job in jobs.values() if job]:
+                poll = POLL_SECONDS if len(started) < len(jobs) else None
+                concurrent.futures.wait(started, poll, concurrent.futures.FIRST_COMPLETED)
+            else:
+                time.sleep(POLL_SECONDS)
+            for build in [build for build, job in jobs.items() if job and job.done()]:
+                del jobs[build]
+                yield build
             jobs = {build: job or self._job(build) for build, job in jobs.items()}
-        concurrent.futures.wait(filter(None, jobs.values()))
+
+    def wait_for(self, builds: Sequence[Build]) -> None:
+        list(self.as_finished(builds))
+
+    def each_here(self, builds: Mapping[Build, Compile]) -> Iterator[Build]:
+        """Build these in this process, or wait for another that is. Gives each when it is done."""
+        left = list(builds.items())
+        for index, (build, run) in enumerate(left, 1):
+            self.build_here(build, run, later=dict(left[index:]))
+            yield build
 
     def build_here(self, build: Build, run: Compile, later: dict[Build, Compile]) -> Any:
         """What ``run`` compiles. While another process has that build, do ``later`` ones."""
@@ -102,7 +118,7 @@ class Builder:
         finally:
             lock.release(entry)
         done.set_result(entry)
-        self._jobs.put((os.getpid(), build), done)
+        self._jobs.put((os.getpid(), build.name, build.cache), done)
         return compiled
 
     def _lock(self, build: Build) -> BuildLock | None:
@@ -119,7 +135,7 @@ class Builder:
 
         There is none yet if another process is building it, or enough jobs are waiting.
         """
-        job = self._jobs.get(key := (os.getpid(), build))
+        job = self._jobs.get(key := (os.getpid(), build.name, build.cache))
         entry = job.result() if job is not None and job.done() else None
         if job is not None and (entry is None or entry.is_dir()):
             return job

@@ -1,6 +1,7 @@
 """Builds the binaries of compiled kernels: one job for each config, submitted at the definition.
 
 While Inductor's workers are starting, this process compiles, and hands over the rest when it can.
+With one compile thread there are none, and ours serve instead if ``workers`` is given.
 """
 
 from __future__ import annotations
@@ -18,15 +19,27 @@ from ..context import Context
 from ..fingerprint import Fields, digest
 from ..mends import ptxas_version
 from ..support import machine
-from ..support.memo import Memo
 from ..support.patching import Patches
 from ..support.scoping import scoped
 from ..tuning.choice import Choice
 from ..tuning.first_launch import AUTOTUNER, config_identity
 from . import inductor_pool as pool
 from .builder import Build, Builder, Compile, binaries_are_cached
+from .compilations import Compilation, WorkerBuilds
+from .launchers import Launchers
 
 _loading_here: contextvars.ContextVar[Choice | None] = contextvars.ContextVar("here", default=None)
+_rehearsing = contextvars.ContextVar("rehearsing", default=False)
+
+
+class _Rehearsed(BaseException):
+    """Carries the arguments of ``triton.compile`` out through Inductor's handlers."""
+
+
+def _compile_unless_rehearsing(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _rehearsing.get():
+        raise _Rehearsed(Compilation.of(*args, **kwargs))
+    return original(*args, **kwargs)
 
 
 def _build(choice: Choice, config: Fields) -> Build:
@@ -42,8 +55,12 @@ class CompiledBuilds:
 
     def __init__(self, context: Context, patches: Patches) -> None:
         self._enabled, self._catch_faults = context.enabled, context.fault_catcher("compile")
-        self._builder = Builder(context)
-        self._launchers: Memo[Thread] = context.memo()
+        self._builder, self._launchers = context.shared(Builder), context.shared(Launchers)
+        self._worker_builds, self._workers_given = context.shared(WorkerBuilds), False
+        patches.callback(self._worker_builds.workers.close)
+        if isinstance(context.settings.workers, int):
+            self._workers_given = True
+            patches.wrap("triton:compile", _compile_unless_rehearsing)
         self._hashing_as_workers = ptxas_version.attach(patches)
         patches.wrap(f"{AUTOTUNER}._precompile_config", self._compile_config, "self", "cfg")
 
@@ -56,11 +73,10 @@ class CompiledBuilds:
     def start(self, kernel: KernelText, choice: Choice) -> bool:
         """Start on a kernel that has just been defined. False if there are no workers."""
         with self._catch_faults():
-            if kernel.target and pool.usable():
+            if kernel.target and (pool.usable() or self._uses_our_workers()):
                 self._launcher(kernel.target)
-                builds = [_build(choice, config) for config in choice.configs]
-                self._builder.queue(kernel.source.strip(), builds)
-                if pool.ready():
+                self._builder.queue(kernel.source.strip(), self._builds(choice))
+                if not pool.usable() or pool.ready():
                     self._builder.start_queued()
                 return True
         return False
@@ -71,20 +87,33 @@ class CompiledBuilds:
         here = False
         with self._catch_faults():
             self._builder.unqueue(kernel.source.strip())
-            if kernel.target and pool.usable() and pool.ready():
-                self._builder.wait_for([_build(choice, config) for config in choice.configs])
+            if kernel.target and (pool.ready() if pool.usable() else self._uses_our_workers()):
+                self._builder.wait_for(self._builds(choice))
                 self._launcher(kernel.target).join()
             elif kernel.target:  # or its graph was cached, and brings its binaries along
                 here = binaries_are_cached()
-        with scoped(_loading_here, choice if here else None):
+        with scoped(_loading_here, choice if here else None), self._worker_builds.collecting():
             yield here
 
+    def _uses_our_workers(self) -> bool:
+        return self._workers_given and self._worker_builds.workers.limit > 0
+
+    def _builds(self, choice: Choice) -> list[Build]:
+        if pool.usable() or not choice.configs:
+            return [_build(choice, config) for config in choice.configs]
+        compilations = []
+        # An error here is the user's, or a config that is dropped: stock meets it again.
+        with scoped(_rehearsing, True), contextlib.suppress(Exception):
+            autotuner = pool.load_uncompiled(choice.text)
+            for config in autotuner.configs or ():
+                try:
+                    autotuner._precompile_config(config)
+                except _Rehearsed as rehearsed:
+                    compilations.append(rehearsed.args[0])
+        return list(self._worker_builds.builds(compilations))
+
     def _launcher(self, target: BuildTarget) -> Thread:
-        """The thread that builds the C launcher for a kernel's signature."""
-        key = (pool.cache_directory(target.device), *target.signature.values())
-        if (thread := self._launchers.get(key)) is None:
-            self._launchers.put(key, thread := pool.build_launcher(target.signature))
-        return thread
+        return self._launchers.start(target.signature, pool.cache_directory(target.device))
 
     def _compile_config(self, original: Any, autotuner: Any, cfg: Any, *a: Any, **k: Any) -> Any:
         def stock(cfg: Any) -> Any:

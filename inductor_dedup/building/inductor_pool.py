@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from concurrent.futures import Future
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import triton
 
 from ..codegen.kernel_text import KernelText
-from ..support.patching import find
+from ..support import inductor_config
+from ..support.patching import exists, find
 from . import loading
 from .builder import Job, binaries_are_cached
 
@@ -22,7 +20,7 @@ _PATHS = "torch._inductor.runtime.runtime_utils"
 
 def usable() -> bool:
     """Whether there are workers, and it pays to give them jobs."""
-    return binaries_are_cached() and find(f"{_MODULE}:get_compile_threads")() > 1
+    return binaries_are_cached() and inductor_config.compile_threads() > 1
 
 
 def ready() -> bool:
@@ -41,20 +39,13 @@ def start() -> None:
     find(f"{_MODULE}:maybe_warm_pool")()
 
 
-def build_launcher(signature: dict[str, str]) -> threading.Thread:
-    """Start on the C launcher, which Triton before 3.7 builds with gcc for each signature."""
-    function = SimpleNamespace(arg_names=list(signature))
-    source = SimpleNamespace(fn=function, signature=signature, constants={})
-    launcher = triton.runtime.driver.active.launcher_cls
-
-    def run() -> None:
-        # It fails on the made-up metadata, once the launcher is in Triton's cache.
-        with contextlib.suppress(Exception):
-            launcher(source, None)
-
-    thread = threading.Thread(target=run, name="inductor_dedup launcher", daemon=True)
-    thread.start()
-    return thread
+def load_uncompiled(kernel: KernelText) -> Any:
+    """The autotuner that stock will load ``kernel`` as, before it has built anything."""
+    for tool in ("ptxas", "libdevice"):  # which stock chooses first, and which are in the hashes
+        if exists(path := f"{_MODULE}:_set_triton_{tool}_path"):
+            find(path)()
+    load = find("torch._inductor.codecache:_load_triton_kernel_from_source")
+    return load(kernel.entry, kernel.source)
 
 
 def cache_directory(device: int | None) -> str:

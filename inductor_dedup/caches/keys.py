@@ -72,7 +72,7 @@ def attach(context: Context, patches: Patches) -> None:
             facts = _facts(graphs.launched_kernels(gm), authored=False)
             facts += _facts(graphs.kernels_inside_ops(gm), authored=True)
             # A Python wrapper finds its winners as it loads; a cached C++ one would keep its own.
-            records = context.settings.records if inductor_config.wraps_in_cpp() else "use"
+            records = context.settings.record_mode if inductor_config.wraps_in_cpp() else "use"
             if not facts or records in ("use", "pin"):
                 return facts and (ours(), records, digest(facts))
         return uuid.uuid4().hex  # a miss is always safe

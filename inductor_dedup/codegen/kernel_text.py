@@ -36,12 +36,13 @@ class KernelText:
             return None
         return cls(entry, source, configs, text_edits.tuning_of(source), target)
 
-    def only(self, config: Fields) -> KernelText:
-        """A text that builds this one config and no other."""
-        if len(self.configs) == 1:
+    def only(self, *configs: Fields) -> KernelText:
+        """A text that builds these configs and no others."""
+        if len(self.configs) == len(configs):
             return self
-        source = text_edits.with_config(self.source, self.configs[config])
-        return replace(self, source=source, configs={config: self.configs[config]})
+        kept = {config: text for config, text in self.configs.items() if config in configs}
+        source = text_edits.with_config(self.source, ", ".join(kept.values()))
+        return replace(self, source=source, configs=kept)
 
     def fingerprint(self) -> Source:
         """Which kernel of the report this is. From a cache, its text may be all there is."""

@@ -115,7 +115,7 @@ def configs_of(source: str) -> dict[Fields, str] | None:
 
 
 def with_config(source: str, config: str) -> str:
-    """``source`` with a single config. It builds the same binary as the whole would for it."""
+    """``source`` with only some of its configs. It builds the same binaries for them as before."""
     source = _CONFIGS.sub(lambda match: f"{match[1]}[{config}],", source, count=1)
     # From torch 2.13, a lone config that is too big would be run without pipelining.
     return _with_meta(source, dynamic_disable_pipelining=False)

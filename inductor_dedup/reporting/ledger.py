@@ -27,6 +27,7 @@ _nested: contextvars.ContextVar[list[float]] = contextvars.ContextVar("nested")
 @dataclass
 class _Row:
     source: Source
+    eager: bool
     binaries: dict[str, BinaryReport] = field(default_factory=dict)  # by hash
     counts: Counter[str] = field(default_factory=Counter)
     first: Definition | None = None
@@ -50,15 +51,15 @@ class Ledger:
 
     def __init__(self) -> None:
         self._lock = Lock()
-        self._rows: dict[Source, _Row] = {}
+        self._rows: dict[tuple[Source, bool], _Row] = {}
         self._graphs: Counter[str] = Counter()
         self._fallbacks: dict[str, str] = {}
         self._seconds: dict[str, float] = {}
         self.changes = 0  # grows whenever a kernel's row does
 
-    def _row(self, source: Source) -> _Row:
+    def _row(self, source: Source, eager: bool = False) -> _Row:
         self.changes += 1
-        row = self._rows.setdefault(source, _Row(source))
+        row = self._rows.setdefault((source, eager), _Row(source, eager))
         if source.location:  # a kernel first met in a cached graph has none
             row.source = source
         return row
@@ -77,20 +78,20 @@ class Ledger:
             with self._lock:
                 self._seconds[stage] = self._seconds.get(stage, 0) + elapsed - sum(inner)
 
-    def built(self, source: Source, binaries: list[BinaryReport]) -> None:
+    def built(self, source: Source, binaries: list[BinaryReport], *, eager: bool = False) -> None:
         """Note binaries that were loaded. One that has won once stays a winner."""
         with self._lock:
-            known = self._row(source).binaries
+            known = self._row(source, eager).binaries
             for binary in binaries:
                 won = binary.won or (binary.hash in known and known[binary.hash].won)
                 known[binary.hash] = dataclasses.replace(binary, won=won)
             for oldest in list(known)[:-_KEPT_BINARIES]:
                 del known[oldest]
 
-    def count(self, source: Source, what: str) -> None:
+    def count(self, source: Source, what: str, *, eager: bool = False) -> None:
         """Add one to the count of ``KernelReport`` that is named ``what``."""
         with self._lock:
-            self._row(source).counts[what] += 1
+            self._row(source, eager).counts[what] += 1
 
     def defined(self, definition: Definition) -> None:
         """Note a definition that was emitted."""
@@ -147,4 +148,5 @@ def _kernel_report(row: _Row) -> KernelReport:
         kept_apart_by={name: list(values) for name, values in row.differences.items()},
         unique_because=source.unique_because or None,
         binaries=tuple(row.binaries.values()),
+        eager=row.eager,
     )

@@ -6,15 +6,18 @@ import contextlib
 import contextvars
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..codegen.kernel_text import KernelText, path_of
 from ..context import Context
-from ..fingerprint import Fields, Source
+from ..fingerprint import Fields, Source, source_of
 from ..support.memo import Memo
 from ..support.patching import find
 from ..support.scoping import scoped
 from .reports import BinaryReport, Report
+
+if TYPE_CHECKING:
+    from ..building.eager import Binaries
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,29 @@ class Observer:
                 self._ledger.built(source, [BinaryReport(dict(c), k, won) for c, k, won in built()])
             if not _compiling.get():  # tuning at first launch
                 self._publish()
+
+    def note_untuned(self, kernel: Any) -> None:
+        """Eager Triton has compiled this kernel, or found it in its cache, outside any tuning."""
+        names, constants = kernel.src.fn.arg_names, kernel.src.constants.items()
+        config = {names[path[0]]: repr(value) for path, value in constants if len(path) == 1}
+        config.update({n: repr(getattr(kernel.metadata, n)) for n in ("num_stages", "num_warps")})
+        self._ledger.built(
+            source_of(kernel.src.fn), [BinaryReport(config, kernel, True)], eager=True
+        )
+
+    def count_eager_tuning(self, function: Any) -> None:
+        self._ledger.count(source_of(function), "tunings", eager=True)
+
+    def note_tuned(self, binaries: Binaries, winner: object) -> None:
+        """An eager launch has been given its winner."""
+        built = [
+            BinaryReport(dict(config), binaries.compiled[name], config == winner)
+            for config, name in sorted(binaries.hashes.items(), key=lambda item: item[0] == winner)
+            if name in binaries.compiled
+        ]
+        if built:
+            self._ledger.built(source_of(binaries.function), built, eager=True)
+            self._publish()
 
     @contextlib.contextmanager
     def publishing_afterwards(self) -> Iterator[None]:

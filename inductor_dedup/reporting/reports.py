@@ -71,6 +71,7 @@ class KernelReport:
     kept_apart_by: dict[str, list[str]]
     unique_because: str | None
     binaries: tuple[BinaryReport, ...]
+    eager: bool = False  # launched by Triton itself, outside Inductor
 
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "binaries": [binary.to_dict() for binary in self.binaries]}
@@ -109,11 +110,13 @@ class Report:
     def _table(self) -> str:
         if not self.kernels:
             return "No user-defined Triton kernel has been compiled."
-        names = [kernel.name for kernel in self.kernels]
+        names = [(kernel.name, kernel.eager) for kernel in self.kernels]
         counts = [*(count.replace("_", " ") for count in _COUNTS), "binaries"]
         rows = [
             [
-                k.name if names.count(k.name) == 1 else f"{k.name} #{k.fingerprint[-6:]}",
+                k.name
+                + ("" if names.count((k.name, k.eager)) == 1 else f" #{k.fingerprint[-6:]}")
+                + (" (eager)" if k.eager else ""),
                 *(getattr(k, count) for count in _COUNTS),
                 len(k.binaries),
                 k._reasons(),

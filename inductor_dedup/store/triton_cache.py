@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from pathlib import Path
 
 from .files import children, write_atomically
+
+
+def folder_name(binary_hash: str) -> str:
+    """The name of the entry for a binary's hash, which Triton gives in hexadecimal."""
+    return base64.b32encode(bytes.fromhex(binary_hash)).decode().rstrip("=")
 
 
 def _groups(entry: str | Path) -> list[Path]:

@@ -36,10 +36,14 @@ class Faults:
 
     def skipped_file(self, path: str, error: Exception) -> None:
         """A file that cannot be used is bad input, not a fault, so ``strict`` does not raise."""
-        self._ledger.fell_back("store", f"skipped {path}: {error}")
-        if path not in self._warned:
-            self._warned.add(path)
-            warnings.warn(f"inductor_dedup: skipped {path}: {error}", FallbackWarning, stacklevel=2)
+        self.warn_once("store", f"skipped {path}: {error}", about=path)
+
+    def warn_once(self, topic: str, message: str, about: str | None = None) -> None:
+        """Tell of something that costs only time, and that ``strict`` therefore lets pass."""
+        self._ledger.fell_back(topic, message)
+        if (about := about or topic) not in self._warned:
+            self._warned.add(about)
+            warnings.warn(f"inductor_dedup: {message}", FallbackWarning, stacklevel=2)
 
     @contextlib.contextmanager
     def catching(self, stage: str) -> Iterator[None]:

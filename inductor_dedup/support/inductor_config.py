@@ -76,6 +76,16 @@ def on_reset(patches: Patches, clear: Callable[[], None]) -> None:
     patches.callback(registered.remove, cache)
 
 
+def compile_threads() -> int:
+    """How many workers Inductor's own pool has. With 1 it has none."""
+    return int(find("torch._inductor.async_compile:get_compile_threads")())
+
+
+def tunes_remotely() -> bool:
+    """Whether the user has Inductor share its winners through Redis."""
+    return bool(find("torch._inductor.config:autotune_remote_cache"))
+
+
 def wraps_in_cpp() -> bool:
     """Whether the graph being compiled gets a C++ wrapper, which may have its winners built in."""
     return bool(find("torch._inductor.config:cpp_wrapper"))

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import math
 import os
+from pathlib import Path
 
 import torch
 import triton
+
+_RANKS_HERE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def versions() -> dict[str, str]:
@@ -31,3 +37,23 @@ def is_rank() -> bool:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return True
     return os.environ.get("WORLD_SIZE", "1").strip() not in ("", "1")
+
+
+def gpu_kind(index: int) -> str:
+    """The kind of GPU at ``index``, whichever one of that kind it is."""
+    gpu = torch.cuda.get_device_properties(index)
+    return f"{gpu.name}, cuda {gpu.major}{gpu.minor}, {gpu.multi_processor_count} multiprocessors"
+
+
+def cores_for_this_rank() -> int:
+    """The cores that this process may use, within its share of its machine or container."""
+    cores = os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # there is no quota
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    counts = (os.environ.get(name, "").strip() for name in _RANKS_HERE)
+    ranks = next((int(count) for count in counts if count.isdecimal() and int(count)), 1)
+    # A job that is confined as a whole shares the cores that its launcher has.
+    with contextlib.suppress(OSError):
+        cores = min(cores, len(os.sched_getaffinity(os.getppid()))) if ranks > 1 else cores
+    return max(1, min(len(os.sched_getaffinity(0)), cores // ranks))

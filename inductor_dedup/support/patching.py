@@ -72,6 +72,11 @@ class Patches(contextlib.ExitStack):
 
         setattr(owner, name, installed)
 
+    def wrap_untraced(self, path: str, hook: Callable[..., Any], *parameters: str) -> None:
+        """As ``wrap``, for a function that may run after a graph break, while Dynamo watches."""
+        self.wrap(path, find("torch._dynamo:disable")(hook), *parameters)
+        find("torch._dynamo.eval_frame:skip_code")(find(path).__code__)
+
     def set_variable(self, name: str, value: str) -> None:
         """Set an environment variable. It is put back unless the program has changed it since."""
         before, os.environ[name] = os.environ.get(name), value

@@ -28,6 +28,7 @@ def enable() -> str:
 
     from . import recording
 
+    recording.watch_eager_benchmarks()
     if torch.cuda.is_available():
         recording.watch_cubins(prepare_worker=None)
         return "cuda"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import math
 import os
 import re
 import tempfile
@@ -16,6 +17,7 @@ from typing import Any
 from ..support.patching import Patches, find
 
 _AUTOTUNER = "torch._inductor.runtime.triton_heuristics:CachingAutotuner"
+_EAGER = "triton.runtime.autotuner:Autotuner"
 _TUNING_BLOCK = re.compile(
     r'\Ar?"""\nCompile-time auto-tuning block.*?"""\n', re.DOTALL
 )  # a docstring
@@ -38,6 +40,7 @@ class Launch:
 
     kernel: str
     config: dict[str, Any]
+    eager: bool = False  # by Triton itself, outside Inductor
 
 
 @dataclass
@@ -47,7 +50,8 @@ class Recording:
     execute: bool = True
     modules: list[str] = field(default_factory=list)  # generated code, one for each graph
     analyses: int = 0
-    benchmarks: list[Launch] = field(default_factory=list)
+    benchmarks: list[Launch] = field(default_factory=list)  # each config once for a tuning
+    timings: list[Launch] = field(default_factory=list)  # with the repeats of a close race
     launches: list[Launch] = field(default_factory=list)  # replays of CUDA graphs are not seen
     cubins: list[Cubin] = field(default_factory=list)  # filled in when the block ends
 
@@ -56,6 +60,16 @@ class Recording:
         """The number of user-kernel definitions in each module that has any."""
         bodies = (_TUNING_BLOCK.sub("", module) for module in self.modules)
         return [n for body in bodies if (n := body.count("custom_kernel=True"))]
+
+    _timing: Timing | None = field(default=None, repr=False)
+    _timed: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    def _note_timing(self, launch: Launch, tuning: Any, holder: Any, measured: Any) -> Any:
+        self.timings.append(launch)
+        if (key := (tuning, id(holder))) not in self._timed:
+            self._timed[key] = holder  # so that its id stays its own
+            self.benchmarks.append(launch)
+        return self._timing(launch.kernel, launch.config) if self._timing else measured
 
     def built(self, kernel: str) -> int:
         """The number of cubins built for the kernel of that name."""
@@ -84,7 +98,8 @@ def _log_cubins_to(log: Path) -> None:
             previous(src=src, cache_hit=cache_hit, **more)
         if not cache_hit:
             with log.open("a") as file:
-                print(src.name, os.getpid(), file=file)
+                elsewhere = type(more["times"]).__name__ == "WorkerTimes"  # one of the plug-in's
+                print(src.name, 0 if elsewhere else os.getpid(), file=file)
 
     compilation.listener = listener
 
@@ -108,10 +123,24 @@ def watch_cubins(prepare_worker: Callable[[], None] | None) -> None:
     Patches().wrap("torch._inductor.compile_worker.subproc_pool:SubprocPool.submit", submit)
 
 
-def _launch(autotuner: Any, launcher: Any) -> Launch:
-    config = launcher.config
+def _launch(function: Any, config: Any, *, eager: bool = False) -> Launch:
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-    return Launch(autotuner.fn.__name__, {**config.kwargs, **options})
+    return Launch(function.__name__, {**config.kwargs, **options}, eager)
+
+
+def watch_eager_benchmarks() -> None:
+    """From now on, note each config that Triton itself times. It must be beneath the plug-in."""
+
+    def bench(original: Any, autotuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
+        measured = original(autotuner, *args, config=config, **kwargs)
+        launch = _launch(autotuner.base_fn, config, eager=True)
+        tuning = (id(autotuner.cache), len(autotuner.cache))  # which grows as each one ends
+        for seen in active if measured != [math.inf] * 3 else ():  # or it could not run
+            time = seen._note_timing(launch, tuning, config, measured)
+            measured = time if time is measured else [time] * 3
+        return measured
+
+    Patches().wrap_untraced(f"{_EAGER}._bench", bench)
 
 
 @contextlib.contextmanager
@@ -125,7 +154,7 @@ def record(
         execute: False makes the stand-in skip launches, where only counts matter.
         launches: False leaves launches unobserved, so that they cost what they always do.
     """
-    seen, patches = Recording(execute), Patches()
+    seen, patches = Recording(execute, _timing=timing), Patches()
 
     def analyse(original: Any, *args: Any, **kwargs: Any) -> Any:
         seen.analyses += 1
@@ -135,19 +164,24 @@ def record(
         measured = original(autotuner, launcher, *args, **kwargs)
         if not autotuner.custom_kernel:
             return measured
-        seen.benchmarks.append(launch := _launch(autotuner, launcher))
-        return timing(launch.kernel, launch.config) if timing else measured
+        return seen._note_timing(_launch(autotuner.fn, launcher.config), None, launcher, measured)
 
     def run(original: Any, autotuner: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(autotuner, *args, **kwargs)
         if autotuner.custom_kernel:
-            seen.launches.append(_launch(autotuner, autotuner.launchers[0]))
+            seen.launches.append(_launch(autotuner.fn, autotuner.launchers[0].config))
+        return result
+
+    def run_eagerly(original: Any, autotuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(autotuner, *args, **kwargs)
+        seen.launches.append(_launch(autotuner.base_fn, autotuner.best_config, eager=True))
         return result
 
     patches.wrap("torch._higher_order_ops.triton_kernel_wrap:generate_ttir", analyse)
     patches.wrap(f"{_AUTOTUNER}.bench", bench)
     if launches:
         patches.wrap(f"{_AUTOTUNER}.run", run)
+        patches.wrap_untraced(f"{_EAGER}.run", run_eagerly)
     lowering = find("torch._inductor.graph:GraphLowering")
     patches.callback(
         functools.partial(setattr, lowering, "save_output_code", lowering.save_output_code)

@@ -11,11 +11,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ..codegen import text_edits
 from ..codegen.kernel_text import path_of
@@ -49,21 +50,28 @@ def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def unseen(
-    meta: Mapping[str, Any], arguments: Sequence[Any], catch_faults: CatchFaults
-) -> Iterator[None]:
-    """Around a tuning: if stock would not have run it, undo what it writes."""
-    text_digest, written = text_edits.effects_of(meta)
-    copies = []
-    with catch_faults():
-        if text_digest and _marker(text_digest).exists():
-            tensors = (getattr(arguments[i], "base", arguments[i]) for i in written)  # of TMA too
-            spans = [_memory_of(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
-            copies = [(span, span.to("cpu", copy=True)) for span in spans]  # no GPU memory
+def kept(arguments: Iterable[Any]) -> Iterator[None]:
+    """Afterwards, the tensors among a kernel's ``arguments`` hold what they did before."""
+    tensors = (getattr(value, "base", value) for value in tree_leaves(list(arguments)))  # TMA's too
+    spans = [_memory_of(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
+    copies = [span.to("cpu", copy=True) for span in spans]  # which take no GPU memory
     try:
         yield
     finally:
-        for span, copy in copies:
+        for span, copy in zip(spans, copies, strict=True):
             span.data.copy_(copy)
+
+
+@contextlib.contextmanager
+def unseen(
+    meta: Mapping[str, Any], args: Sequence[Any], catch_faults: CatchFaults
+) -> Iterator[None]:
+    """Around a compiled kernel's tuning: if stock would not have run it, undo what it writes."""
+    text_digest, written = text_edits.effects_of(meta)
+    with contextlib.ExitStack() as stack:
+        with catch_faults():
+            if text_digest and _marker(text_digest).exists():
+                stack.enter_context(kept(args[index] for index in written))
+        yield
     if text_digest:
         note_tuned(text_digest)

@@ -20,6 +20,7 @@ class Choice:
     configs: tuple[Fields, ...]  # those that loading it will build
     winner: Fields | None = None  # if one of ours was known
     error: Exception | None = None  # to raise instead of loading
+    is_narrowed: bool = False  # if so, and it fails to load, the other configs may yet do
 
 
 class BestConfig:

@@ -19,7 +19,7 @@ from ..errors import MissingRecordError
 from ..fingerprint import Fields
 from ..store.records import label
 from ..support.patching import Patches
-from . import added_tunings, first_launch, precompile
+from . import added_tunings, first_launch, precompile, search
 from .choice import BestConfig, Choice, stocks_choice
 from .first_launch import FirstLaunch, config_identity
 from .winners import Contest, Timing, Winners
@@ -27,17 +27,16 @@ from .winners import Contest, Timing, Winners
 log = logging.getLogger(__name__)
 
 
-def _contest(kernel: KernelText) -> Contest | None:
-    remote = text_edits.tunes_remotely(kernel.source)
-    return Contest.of(kernel.tuning_key, list(kernel.configs), remote=remote)
-
-
 class Chooser:
     """The ``tune`` stage: the choose step of the pipeline, and its say at the first launch."""
 
     def __init__(self, context: Context, patches: Patches) -> None:
         self._catch_faults, self._catch_store_faults = map(context.fault_catcher, ("tune", "store"))
-        self._mode, self._winners = context.settings.records, Winners(context)
+        self._mode, self._winners = context.settings.record_mode, context.shared(Winners)
+
+    def _contest(self, kernel: KernelText) -> Contest | None:
+        remote = text_edits.tunes_remotely(kernel.source)
+        return self._winners.contest(kernel.tuning_key, list(kernel.configs), remote)
 
     def choose(self, kernel: KernelText) -> Choice:
         """What to build and load of a kernel with several configs."""
@@ -45,12 +44,17 @@ class Chooser:
         with self._catch_faults():
             if precompile.serves(kernel.source):
                 return Choice(kernel, ())
-            captured, contest = precompile.is_capturing(), _contest(kernel)
+            captured, contest = precompile.is_capturing(), self._contest(kernel)
             winner = contest and self._winners.find(contest, lambda: BestConfig(kernel).winner)
             if winner and captured:  # the text must stay as it is
                 self._tell_stock(kernel, winner)
             if winner:
-                return Choice(kernel if captured else kernel.only(winner), (winner,), winner)
+                text = kernel if captured else kernel.only(winner)
+                return Choice(text, (winner,), winner, is_narrowed=True)
+            if contest and contest.is_quick and not captured and self._mode != "pin":
+                some = search.all_at_once(contest.configs, self._winners.nearest(contest))
+                choice = self._without_winner(kernel.only(*some), afresh=self._mode != "use")
+                return replace(choice, is_narrowed=True)
         if self._mode == "pin":
             why = self._winners.why_none(kernel.tuning_key)
             error = MissingRecordError(f"records='pin' cannot pin {kernel.entry}, because {why}")
@@ -60,15 +64,16 @@ class Chooser:
         return self._without_winner(kernel, afresh=self._mode != "use")
 
     def choose_again(self, kernel: KernelText, choice: Choice, error: Exception) -> Choice:
-        """The known winner could not be loaded. If that is the user's error, the rest show it."""
-        assert choice.winner is not None
+        """What was chosen could not be loaded. If that is the user's error, the rest show it."""
+        if choice.winner is None:
+            return self._without_winner(kernel, afresh=self._mode != "use")
         log.debug("the known winner of %s does not fit here", kernel.entry, exc_info=error)
         why = f"its winner, {label(choice.winner)}, cannot be loaded here ({error})"
         if self._mode == "pin":
             raise MissingRecordError(f"records='pin' cannot pin {kernel.entry}: {why}") from error
         afresh = True
         with self._catch_faults():
-            self._winners.report_misfit(_contest(kernel), why)
+            self._winners.report_misfit(self._contest(kernel), why)
             afresh = self._mode != "use" or BestConfig(kernel).winner == choice.winner
         return self._without_winner(kernel, afresh=afresh)
 
@@ -86,7 +91,7 @@ class Chooser:
             return self._tell_stock(kernel, choice.winner)
         with self._catch_faults():
             left = [config_identity(each.config) for each in getattr(autotuner, "launchers", ())]
-            if len(left) == 1 and left[0] in kernel.configs and (contest := _contest(kernel)):
+            if len(left) == 1 and left[0] in kernel.configs and (contest := self._contest(kernel)):
                 self._winners.record_untimed(contest, left[0])  # the one config that fits
 
     def _tell_stock(self, kernel: KernelText, winner: Fields) -> None:
@@ -101,7 +106,7 @@ class Chooser:
         contest = None
         with self._catch_faults():
             key, remote = text_edits.tuning_of(launch.meta), text_edits.tunes_remotely(launch.meta)
-            contest = key and Contest.of(key, launch.declared, remote=remote)
+            contest = key and self._winners.contest(key, launch.declared, remote)
             if contest and (known := self._winners.find(contest)) and known in launch.launchers:
                 return launch.skip(known)
         if not contest:

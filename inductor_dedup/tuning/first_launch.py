@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 from ..codegen import text_edits
+from ..context import Context
 from ..fingerprint import Fields
 from ..support.faults import CatchFaults
 from ..support.patching import Patches, find
-from . import added_tunings
+from ..support.scoping import scoped
+from . import added_tunings, race
 
 HEURISTICS = "torch._inductor.runtime.triton_heuristics"
 AUTOTUNER = f"{HEURISTICS}:CachingAutotuner"
+_length: contextvars.ContextVar[int | None] = contextvars.ContextVar("length", default=None)
 
 
 def config_identity(config: Any) -> Fields:
@@ -46,6 +51,24 @@ class FirstLaunch:
         """One for each config that could be built and loaded."""
         return {config_identity(each.config): each for each in self.autotuner.launchers}
 
+    def benchmark_briefly(self) -> dict[Any, float]:
+        """As ``benchmark``, but each time that stock asks for comes from one race between them."""
+
+        def measure(launcher: Any, milliseconds: int) -> float:
+            with scoped(_length, milliseconds):
+                return float(bench(launcher, *self.args, **self.kwargs))
+
+        @functools.cache
+        def times() -> dict[Any, float]:
+            first = {each: measure(each, race.FIRST_MILLISECONDS) for each in launchers}
+            return race.settle(first, measure)
+
+        bench, launchers = self.autotuner.bench, list(self.autotuner.launchers)
+        with mock.patch.object(
+            self.autotuner, "bench", lambda launcher, *a, **k: times()[launcher]
+        ):
+            return self.benchmark()
+
     def skip(self, winner: Fields) -> dict[Any, float]:
         """Timings that make stock pick ``winner``, with no benchmark."""
         # Benchmarking ends with this, so the first real launch sees the same inputs.
@@ -66,6 +89,19 @@ def without_torch_modes() -> Iterator[None]:
     no_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes")
     with find("torch:_C.DisableTorchFunction")(), no_dispatch_modes():
         yield
+
+
+def allow_brief_benchmarks(context: Context, patches: Patches) -> None:
+    """The ``timing`` stage. It shortens Inductor's benchmarks of user kernels, and no others."""
+
+    def benchmark_gpu(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (length := _length.get()) is not None and length < race.ROUNDS[-1].milliseconds:
+            # Each of Inductor's benchmarkers takes some of these, and ignores the others.
+            kwargs.update(rep=length, warmup=1, max_benchmark_duration=length)
+            kwargs.update(memory_warmup_iters=10, benchmark_iters=5 * length)
+        return original(*args, **kwargs)
+
+    patches.wrap("torch._inductor.runtime.benchmarking:benchmarker.benchmark_gpu", benchmark_gpu)
 
 
 def intercept(

@@ -5,11 +5,12 @@ Configs and timings are plain values here, whichever autotuner they come from.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from ..context import Context
@@ -19,6 +20,7 @@ from ..store.remote import NAMESPACE, RemoteStore
 from ..store.tree import Tree
 from ..support import inductor_config, machine
 from ..support.memo import Memo
+from . import search
 from .redis_client import RedisClient
 
 
@@ -30,12 +32,14 @@ class Contest:
     configs: list[Fields]
     remote: bool  # whether its winner is shared through Redis
 
-    @classmethod
-    def of(cls, key: dict[str, Any] | None, configs: list[Fields], remote: bool) -> Contest | None:
-        """Completes a kernel's tuning key for this machine. None if nothing may be shared."""
-        if key is None or (tag := inductor_config.cache_scope()) is None:
-            return None
-        return cls({**key, "runtime": machine.gpu_runtime(), "tag": tag}, configs, remote)
+    @property
+    def is_quick(self) -> bool:
+        """Whether only some of the configs are tried. A full search never adopts such a winner."""
+        return "search" in self.key
+
+    def searched(self, *, quickly: bool) -> Contest:
+        key = {name: value for name, value in self.key.items() if name != "search"}
+        return replace(self, key={**key, "search": "quick"} if quickly else key)
 
 
 class Timing(NamedTuple):
@@ -54,8 +58,9 @@ class Winners:
 
     def __init__(self, context: Context) -> None:
         self._context, self._skipped = context, context.faults.skipped_file
-        self._mode, self._since = context.settings.records, time.time()
+        self._mode, self._since = context.settings.record_mode, time.time()
         self._known: Memo[Fields] = context.memo()
+        self._by_kernel: Memo[dict[str, list[Record]]] = context.memo()  # of each store, by name
         self._remote: Memo[RemoteStore | Literal[False]] = context.memo()
 
     @property
@@ -67,10 +72,23 @@ class Winners:
     def redis_has_failed(self) -> bool:
         return self._remote.get(()) is False
 
+    def contest(
+        self, key: dict[str, Any] | None, configs: list[Fields], remote: bool | None = None
+    ) -> Contest | None:
+        """Completes a kernel's tuning key for this machine. None if nothing may be shared."""
+        if key is None or (tag := inductor_config.cache_scope()) is None:
+            return None
+        remote = inductor_config.tunes_remotely() if remote is None else remote
+        contest = Contest({**key, "runtime": machine.gpu_runtime(), "tag": tag}, configs, remote)
+        quick = self._context.settings.search == "quick" and search.budget(configs) < len(configs)
+        return contest.searched(quickly=quick)
+
     def find(
         self, contest: Contest, stocks: Callable[[], Fields | None] = lambda: None
     ) -> Fields | None:
         """The known winner: from memory, the store, Redis, or last of all ``stocks()``."""
+        if contest.is_quick and (winner := self.find(contest.searched(quickly=False))):
+            return winner
         key, versions = contest.key, machine.versions()
         if (winner := self._known.get(json.dumps(key))) in contest.configs:
             return winner
@@ -81,17 +99,53 @@ class Winners:
             return winner
         record = self._ask_remote(contest, lambda store: store.read(key, versions))
         if record and (winner := self._winner_of(record, contest)):
-            if self._mode == "pin":  # which writes nothing
-                return self._remember(contest, winner)
-            return self._offer(Contest(key, contest.configs, remote=False), record, winner)
+            return self._offer(replace(contest, remote=False), record, winner)
         if self._mode == "use" and (winner := stocks()):
             return self.record_untimed(contest, winner)
         return None
 
+    def has_only_quick(self, contest: Contest) -> bool:
+        """Whether a full search is wanted for a problem that a quick one has been recorded for."""
+        quick = contest.searched(quickly=True).key
+        return not contest.is_quick and self._store.path(quick, machine.versions()).exists()
+
+    def recorded_times(self, contest: Contest) -> dict[Fields, float]:
+        """The milliseconds on record for each config that ran."""
+        times = {}
+        with contextlib.suppress(RecordError):  # `find` has told of it
+            if record := read(self._store.path(contest.key, machine.versions())):
+                times = {config: record.times_ms.get(label(config)) for config in contest.configs}
+        return {config: ms for config, ms in times.items() if ms is not None}
+
+    def nearest(self, contest: Contest) -> list[Fields]:
+        """The winners of the two most similar problems on record, for a search to start from."""
+        same = ("source", "hardware")
+        records = [
+            record
+            for record in self._records_by_kernel().get(contest.key["kernel"], ())
+            if all(record.key.get(name) == contest.key[name] for name in same)
+            and isinstance(record.key.get("problem"), dict)
+            and record.winner in contest.configs
+        ]
+        records.sort(
+            key=lambda r: search.problem_distance(r.key["problem"], contest.key["problem"])
+        )
+        return list(dict.fromkeys(record.winner for record in records[:2]))
+
+    def _records_by_kernel(self) -> dict[str, list[Record]]:
+        """Read once. Safe to memoise: a record that is missed only gives a search a worse start."""
+        tree = self._store.tree
+        if (found := self._by_kernel.get(tree)) is None:
+            self._by_kernel.put(tree, found := {})
+            stored = Store(tree, lambda *_: None).all() if self._mode == "use" else []
+            for _, record in stored:
+                found.setdefault(record.kernel, []).append(record)
+        return found
+
     def why_none(self, key: dict[str, Any] | None) -> str:
         """Why ``find`` has no winner for a kernel with this tuning key."""
         if key is None:
-            return "it has no tuning key: it is unique, or one of its sizes depends on data"
+            return "it has no tuning key: it is unique, or an argument depends on data or is opaque"
         if inductor_config.cache_scope() is None:
             return "force_disable_caches is set"
         return (
@@ -125,7 +179,9 @@ class Winners:
             # A refresh replaces every record but those that other ranks have just refreshed.
             return self._mode == "use" or (machine.is_rank() and first.created > self._since)
 
-        if self._mode != "skip":
+        if contest.is_quick:
+            self._records_by_kernel().setdefault(record.kernel, []).append(record)
+        if self._mode not in ("skip", "pin"):
             kept = self._ask_remote(contest, lambda s: s.offer(record, keep_existing)) or record
             with self._context.faults.catching("store"):
                 kept = self._store.offer(kept, keep_existing)

@@ -115,7 +115,7 @@ def test_a_starting_pool_is_not_waited_for_and_takes_over(
 
 def test_one_compile_thread_means_no_pool_and_no_thread(device, installed, no_cubins, monkeypatch):
     monkeypatch.setattr(SubprocPool, "submit", None)
-    monkeypatch.setattr(inductor_dedup.building.inductor_pool, "build_launcher", None)
+    monkeypatch.setattr(inductor_dedup.building.launchers, "build_launcher", None)
     assert in_worker(run_sizes(device, 50, 70)) == [False] * 4
 
 

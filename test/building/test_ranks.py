@@ -50,6 +50,13 @@ def test_four_ranks_build_one_ranks_cubins_and_adopt_one_winner(tmp_path, device
     assert len(set(ranks["winner"])) == 1
 
 
+@pytest.mark.parametrize("workers", ["0", pytest.param("1", marks=pytest.mark.slow)])
+def test_ranks_share_the_work_of_an_eager_launch(workers, tmp_path):
+    variables = {"INDUCTOR_DEDUP_CACHE_DIR": str(tmp_path / "root"), "EAGER": "1"}
+    ranks = torchrun(2, tmp_path, INDUCTOR_DEDUP_WORKERS=workers, **variables)
+    assert (sum(ranks["cubins"]), ranks["benchmarks"], len(set(ranks["winner"]))) == (4, [4, 4], 1)
+
+
 @pytest.mark.slow
 def test_without_the_stages_each_rank_is_on_its_own(tmp_path):
     ranks = torchrun(2, tmp_path, INDUCTOR_DEDUP_DISABLE="compile,tune")

@@ -131,12 +131,19 @@ class Library:
     def __init__(self, polite):
         self.paths, self.polite, self.called = wrapped_paths(), polite, set()
         self.patch = pytest.MonkeyPatch()
+        for _, owner, name in self.places():  # so that no idle wrapper of ours outlives the test
+            stored = vars(owner).get(name)
+            self.patch.setattr(owner, name, stored or getattr(owner, name))
 
-    def install(self):
+    def places(self):
         for path in self.paths:
             module, _, dotted = path.partition(":")
             owner_name, _, name = dotted.rpartition(".")
-            owner, wrapper = find(f"{module}:{owner_name}"), self.wrapper(path)
+            yield path, find(f"{module}:{owner_name}"), name
+
+    def install(self):
+        for path, owner, name in self.places():
+            wrapper = self.wrapper(path)
             static = isinstance(inspect.getattr_static(owner, name), staticmethod)
             self.patch.setattr(owner, name, staticmethod(wrapper) if static else wrapper)
 

@@ -1,6 +1,7 @@
 """One rank of a job, or one machine: compiles two kernels and reports what it built and chose.
 
-Usage: rank.py FOLDER. Each rank would pick another winner if it tuned alone.
+Usage: rank.py FOLDER, with EAGER=1 for no `torch.compile`.
+Each rank would pick another winner if it tuned alone.
 """
 
 import json
@@ -44,14 +45,16 @@ def main(folder):
         return 1.0 if config["BLOCK"] == favourite else 2.0
 
     def model(x):
+        if eager:
+            return launch_tuned(TUNED, x, 6.0)
         return launch_tuned(TUNED, launch(scale, x, 3), 2.0)
 
-    x = ramp(100, device)
+    x, eager = ramp(100, device), "EAGER" in os.environ
     meet(folder, "start")
     with testing.record(timing=timing) as seen:
-        torch.testing.assert_close(torch.compile(model, **STATIC)(x), 6 * x)
+        torch.testing.assert_close((model if eager else torch.compile(model, **STATIC))(x), 6 * x)
     result = {
-        "device": inductor_device(seen.modules[0]),
+        "device": None if eager else inductor_device(seen.modules[0]),
         "cubins": seen.built("scale"),
         "benchmarks": len(seen.benchmarks),
         "winner": seen.launches[-1].config["BLOCK"],

@@ -45,6 +45,7 @@ def test_json(device, installed):
         "tunings": 0,
         "kept_apart_by": {},
         "unique_because": None,
+        "eager": False,
     }
     assert set(data.pop("stages").values()) - {"needless"} == {"on"}
     assert data == {"version": 1, "graphs_compiled": 2, "graphs_from_cache": 0, "fallbacks": {}}

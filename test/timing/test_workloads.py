@@ -172,22 +172,23 @@ def test_an_unmodified_model_runs_on_its_own_releases(tmp_path):
     assert (row["error"] is None) != torch.cuda.is_available()
 
 
-def test_eager_tritons_work_is_counted(tmp_path):
+def test_eager_tritons_work_is_counted(tmp_path, no_cubins):
     code = """
         import torch, triton, triton.language as tl
         from inductor_dedup import testing
         device = testing.enable()
-        from meters import EagerTriton
+        from eager_triton import EagerTriton
 
         @triton.autotune([triton.Config({"BLOCK": n}) for n in (16, 32)], ["n"])
         @triton.jit
         def fill(out, n, BLOCK: tl.constexpr):
             tl.store(out + tl.arange(0, BLOCK), 1.0)
 
-        eager = EagerTriton()
+        eager = EagerTriton(keep_tunings=True)
         for n in (32, 32, 64):
             fill[(1,)](torch.empty(n, device=device), n)
-        assert eager.counts == {"eager_builds": 2, "eager_benchmarked": 4}, eager.counts
+        tunings = list(eager.audit(time_every_config=True))
+        assert (eager.builds, [len(tuning["times"]) for tuning in tunings]) == (2, [2, 2])
     """
     path = os.pathsep.join([str(ROOT), str(ROOT / "benchmarks")])
     python(code, env={"PYTHONPATH": path}, folder=tmp_path)

@@ -11,7 +11,17 @@ import pytest
 import redis
 import torch
 from cases import ramp
-from support import BY_SIZE, program, restart, run_tuned, start_cold, winner
+from support import (
+    BY_SIZE,
+    autotuned,
+    program,
+    restart,
+    run_eagerly,
+    run_tuned,
+    start_cold,
+    tuned_and_winner,
+    winner,
+)
 
 import inductor_dedup
 from inductor_dedup import FallbackWarning
@@ -181,3 +191,9 @@ def test_a_server_that_fails_is_tried_once(fate, server, device, monkeypatch):
 def test_the_backend_that_running_jobs_name_is_still_there(binaries_too, device, monkeypatch):
     monkeypatch.setenv("TRITON_REMOTE_CACHE_BACKEND", "inductor_dedup.seams.triton_redis:Backend")
     assert run_tuned(BY_SIZE, ramp(100, device)).built("scale") == 3
+
+
+def test_an_eager_winner_reaches_another_machine(server, device, installed):
+    run_eagerly(autotuned(), ramp(100, device))
+    start_cold()
+    assert tuned_and_winner(run_eagerly(autotuned(), ramp(100, device), block=64)) == (0, 32)

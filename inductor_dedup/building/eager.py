@@ -1,0 +1,146 @@
+"""Builds the binaries of kernels that are launched outside Inductor.
+
+A launch is first *rehearsed*, up to the point where Triton would compile, to learn what it needs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from triton import knobs
+
+from ..context import Context
+from ..fingerprint import Fields
+from ..support.patching import Patches
+from ..support.scoping import scoped
+from .builder import Builder
+from .compilations import Compilation, WorkerBuilds
+from .launchers import Launchers
+
+_PARAMETERS = ("self", "key", "signature", "device", "constexprs", "options", "attrs", "warmup")
+
+Prepare = Callable[[Fields], Callable[[], Any]]
+"""Given a config, returns a call that has Triton compile it, launch nothing, and return it."""
+
+
+@dataclass
+class Binaries:
+    """Those of one tuning."""
+
+    function: Any  # the JITFunction
+    prepare: Prepare
+    hashes: dict[Fields, str] = field(default_factory=dict)
+    compiled: dict[str, Any] = field(default_factory=dict)  # Triton's kernel objects, by hash
+    rehearsed: list[Compilation] | None = None  # set only during a rehearsal
+
+
+_tuning: contextvars.ContextVar[Binaries | None] = contextvars.ContextVar("tuning", default=None)
+
+
+class EagerBuilds:
+    """The build step for eager launches. ``note_untuned`` hears of binaries outside a tuning."""
+
+    def __init__(
+        self, context: Context, patches: Patches, note_untuned: Callable[[Any], None]
+    ) -> None:
+        self._enabled, self._catch_faults = context.enabled, context.fault_catcher("eager")
+        self._on, self._note_untuned = "compile" not in context.settings.disable, note_untuned
+        self._builder, self._launchers = context.shared(Builder), context.shared(Launchers)
+        self._worker_builds = context.shared(WorkerBuilds)
+        patches.callback(self._worker_builds.workers.close)
+        path = "triton.runtime.jit:JITFunction._do_compile"
+        patches.wrap_untraced(path, self._do_compile, *_PARAMETERS)
+
+    @property
+    def _has_workers(self) -> bool:
+        return self._on and self._worker_builds.workers.limit > 0
+
+    @contextlib.contextmanager
+    def tuning(self, function: Any, prepare: Prepare) -> Iterator[Binaries]:
+        """Around a tuning, whose binaries it collects."""
+        binaries = Binaries(function, prepare)
+        with scoped(_tuning, binaries), self._worker_builds.collecting():
+            yield binaries
+
+    def as_built(self, binaries: Binaries, configs: list[Fields]) -> Iterator[Fields]:
+        """Each config, as soon as stock can load its binary, or will find that it cannot."""
+        wanted = {config: self._rehearse(binaries, config) for config in configs}
+        yield from (config for config in configs if wanted[config] is None or not self._on)
+        needed = {c: each for c, each in wanted.items() if each is not None and self._on}
+        builds = self._worker_builds.builds(needed.values())
+        if not builds:
+            return
+
+        def configs_of(compilation: Compilation) -> list[Fields]:
+            return [config for config, each in needed.items() if each.key == compilation.key]
+
+        def compile_here(compilation: Compilation) -> tuple[None, Any]:
+            with contextlib.suppress(Exception):  # stock meets it again, and shows it or drops it
+                binaries.prepare(configs_of(compilation)[0])()
+            return None, compilation.entry()
+
+        launcher = None
+        if self._has_workers:
+            signature = next(iter(needed.values())).source.signature
+            launcher = self._launchers.start(signature, knobs.cache.dir)
+        if launcher and len(builds) > 1:
+            finished = self._builder.as_finished(list(builds))
+        else:
+            here = {b: functools.partial(compile_here, each) for b, each in builds.items()}
+            finished = self._builder.each_here(here)
+        for build in finished:
+            if launcher:
+                launcher.join()
+            yield from configs_of(builds[build])
+
+    def _rehearse(self, binaries: Binaries, config: Fields) -> Compilation | None:
+        """What Triton would compile for a config. None if it has the binary in memory."""
+        call, binaries.rehearsed = binaries.prepare(config), []
+        try:
+            kernel, rehearsed = call(), binaries.rehearsed
+        finally:
+            binaries.rehearsed = None
+        binaries.hashes[config] = rehearsed[0].hash if rehearsed else kernel.hash
+        if not rehearsed:
+            binaries.compiled[kernel.hash] = kernel
+        return rehearsed[0] if rehearsed else None
+
+    def _do_compile(self, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        call = {**dict(zip(_PARAMETERS[1:], args, strict=False)), **kwargs}
+        binaries = _tuning.get()
+        if binaries is None or binaries.function is not function:
+            return self._compile_untuned(
+                functools.partial(original, function, *args, **kwargs), call
+            )
+        if binaries.rehearsed is not None:
+            source = function.ASTSource(
+                function, call["signature"], call["constexprs"], call["attrs"]
+            )
+            target = function.device_caches[call["device"]][2]
+            binaries.rehearsed.append(Compilation.of(source, target, vars(call["options"])))
+            return None
+        # Triton's hooks are told of a launch, as in stock, even where we only compile.
+        kernel = original(function, *{**call, "warmup": False}.values())
+        if kernel is not None:
+            binaries.compiled[kernel.hash] = kernel
+        return kernel
+
+    def _compile_untuned(self, stock: Callable[[], Any], call: dict[str, Any]) -> Any:
+        if not self._enabled():
+            return stock()
+        launcher = None
+        with self._catch_faults():
+            if self._has_workers and not call["warmup"]:
+                launcher = self._launchers.start(call["signature"], knobs.cache.dir)
+        kernel = stock()
+        with self._catch_faults():
+            if launcher:
+                launcher.join()
+            if hasattr(kernel, "metadata_group"):  # not a future, nor vetoed by a hook
+                self._note_untuned(kernel)
+        return kernel

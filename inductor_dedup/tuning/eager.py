@@ -1,0 +1,177 @@
+"""Gives launches outside Inductor records, parallel builds and brief timing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from triton import knobs
+from triton.runtime import driver
+
+from ..building.eager import Binaries, EagerBuilds
+from ..context import Context
+from ..errors import MissingRecordError
+from ..fingerprint import Fields, source_of
+from ..fingerprint.launches import eager_tuning_key
+from ..store import triton_cache
+from ..store.records import label
+from ..support import machine
+from ..support.patching import Patches
+from . import added_tunings, eager_calls, race, search
+from .eager_calls import EagerTuning, LeaveToStockError, Timings
+from .winners import Contest, Timing, Winners
+
+T = TypeVar("T")
+
+
+def _median(timing: Any) -> float:
+    return float(timing[0] if isinstance(timing, (list, tuple)) else timing)
+
+
+def _favouring(winner: Fields, timings: Timings) -> Timings:
+    """The timings without any rival that stock would pick over ``winner``."""
+    if min(timings, key=timings.__getitem__) == winner:
+        return timings
+    own = timings.get(winner)
+    return {c: t for c, t in timings.items() if c == winner or _median(t) > _median(own)}
+
+
+class EagerTuner:
+    """The ``eager`` stage: choose, build and time, for one launch that has no winner in memory."""
+
+    def __init__(self, context: Context, patches: Patches) -> None:
+        self._context, self._settings = context, context.settings
+        self._report, self._winners = context.attached.report, context.shared(Winners)
+        self._builds = EagerBuilds(context, patches, self._report.note_untuned)
+        catch_faults = context.fault_catcher("eager")
+        eager_calls.intercept(patches, self.tune, self.revise, context.enabled, catch_faults)
+
+    def tune(self, tuning: EagerTuning) -> Timings | None:
+        """Stock is about to benchmark. Returns timings that make it pick our winner."""
+
+        def timings(contest: Contest | None, binaries: Binaries) -> tuple[Fields, Timings]:
+            winner = contest and self._winners.find(contest)
+            if contest and winner and self._loads(tuning, contest, binaries, winner):
+                recorded = self._winners.recorded_times(contest)
+                times = {winner: 0.0, **recorded}
+                return winner, {config: [ms] * 3 for config, ms in times.items()}
+            self._check_pinning(tuning, contest)
+            return self._benchmark(tuning, contest, binaries)
+
+        outcome = self._attempt(tuning, timings)
+        if outcome is None:
+            return None
+        winner, found = outcome
+        return _favouring(winner, {c: found[c] for c in tuning.configs if c in found})
+
+    def revise(self, tuning: EagerTuning, stocks: Fields | None) -> Fields | None:
+        """Stock has a winner in its own cache, and will not benchmark. Returns ours instead."""
+
+        def winner(contest: Contest | None, binaries: Binaries) -> tuple[Fields | None, Timings]:
+            if contest is None:
+                self._check_pinning(tuning, contest)
+                return None, {}
+            hasty = self._winners.has_only_quick(contest)  # then that is where stock's came from
+            if known := self._winners.find(contest, lambda: None if hasty else stocks):
+                fits = known == stocks or self._loads(tuning, contest, binaries, known)
+                return known if fits else None, {}
+            self._check_pinning(tuning, contest)
+            if self._settings.record_mode == "pin" or (
+                self._settings.records == "use" and not hasty
+            ):
+                return None, {}
+            with added_tunings.kept(tuning.arguments.values()):
+                return self._benchmark(tuning, contest, binaries)
+
+        outcome = self._attempt(tuning, winner)
+        return outcome[0] if outcome else None
+
+    def _attempt(
+        self, tuning: EagerTuning, step: Callable[[Contest | None, Binaries], tuple[T, Timings]]
+    ) -> tuple[T, Timings] | None:
+        """What ``step`` returns, or None to leave the launch to stock."""
+        refusal = None
+        with self._context.faults.catching("eager"):
+            try:
+                with self._builds.tuning(tuning.function, tuning.prepare) as binaries:
+                    outcome = step(self._contest(tuning), binaries)
+                self._report.note_tuned(binaries, outcome[0])
+                return outcome
+            except LeaveToStockError:
+                pass
+            except MissingRecordError as error:
+                refusal = error
+        if refusal:
+            raise refusal
+        return None
+
+    def _contest(self, tuning: EagerTuning) -> Contest | None:
+        if "tune" in self._settings.disable:
+            return None
+        function, tuner = tuning.function, tuning.autotuner
+        key = eager_tuning_key(
+            "key" if tuner.cache_results else self._settings.tuning,
+            source_of(function),
+            {identity: config.all_kwargs() for identity, config in tuning.configs.items()},
+            machine.gpu_kind(driver.active.get_current_device()),
+            {parameter.name: parameter.is_constexpr for parameter in function.params},
+            tuner.keys,
+            tuning.arguments,
+        )
+        return self._winners.contest(key.to_dict() if key else None, list(tuning.configs))
+
+    def _check_pinning(self, tuning: EagerTuning, contest: Contest | None) -> None:
+        if self._settings.record_mode == "pin":
+            why = self._winners.why_none(contest.key if contest else None)
+            message = f"records={self._settings.records!r} cannot pin {tuning.function.__name__}"
+            if self._settings.records == "pin-all":
+                raise MissingRecordError(f"{message}, because {why}")
+            self._context.faults.warn_once("pin", f"{message}, an eager launch, because {why}")
+
+    def _loads(
+        self, tuning: EagerTuning, contest: Contest, binaries: Binaries, winner: Any
+    ) -> bool:
+        """Build a known winner, which other constexprs or an edit may have made too big."""
+        with self._context.ledger.timing("compile"):
+            list(self._builds.as_built(binaries, [winner]))
+            error = tuning.why_unloadable(winner)
+        if error:
+            self._winners.report_misfit(
+                contest, f"its winner, {label(winner)}, cannot be loaded here ({error})"
+            )
+        return error is None
+
+    def _benchmark(
+        self, tuning: EagerTuning, contest: Contest | None, binaries: Binaries
+    ) -> tuple[Fields, Timings]:
+        """Time each config as its binary arrives, and record the winner."""
+        configs, timings = list(tuning.configs), dict[Fields, Any]()
+        brief = "timing" in self._context.active and not tuning.has_own_benchmark
+        quick = search.budget(configs) < len(configs) and self._settings.search == "quick"
+        seeds = self._winners.nearest(contest) if quick and contest else []
+
+        def measure(config: Fields, milliseconds: int | None) -> float:
+            with self._context.ledger.timing("tune"):
+                timings[config] = tuning.time(config, milliseconds)
+            return _median(timings[config])
+
+        times: dict[Fields, float] = {}
+        self._report.count_eager_tuning(tuning.function)
+        while batch := search.next_batch(configs, times, seeds) if quick else configs[len(times) :]:
+            with self._context.ledger.timing("compile"):
+                arrivals = self._builds.as_built(binaries, batch)
+                # A full benchmark runs in stock's order, on a machine that is no longer building.
+                for config in arrivals if brief else sorted(arrivals, key=configs.index):
+                    times[config] = measure(config, race.FIRST_MILLISECONDS if brief else None)
+        times = {config: times[config] for config in configs if config in times}
+        times = race.settle(times, measure) if brief else times
+        winner = min(times, key=times.__getitem__ if brief else timings.__getitem__)
+        if contest and times[winner] < math.inf:
+            folders = {c: triton_cache.folder_name(binaries.hashes[c]) for c in times}
+            results = {c: Timing(times[c], folders[c]) for c in (winner, *times)}
+            first = self._winners.record(contest, results, knobs.cache.dir)
+            if first not in times and self._loads(tuning, contest, binaries, first):
+                return first, {first: [0.0] * 3}  # another process's quick search has tried it
+            winner = first if times.get(first, math.inf) < math.inf else winner
+        return winner, timings
