@@ -80,8 +80,9 @@ def next_batch(
     ``seeds`` are the winners of the nearest problems on record.
     """
     room, untried = budget(configs) - len(times), [c for c in configs if c not in times]
+    size = max(min(room, 2), (room + 1) // 2, 0)  # few batches, as each waits for its builds
     if not times:
-        return list(seeds[:room]) or _spread(configs, (room + 1) // 2)
+        return list(seeds[:room]) or _spread(configs, size)
     if (fastest := min(times.values())) == math.inf:
         return untried  # nothing so far can run
     apart, best = _distances(configs), min(times, key=times.__getitem__)
@@ -92,4 +93,4 @@ def next_batch(
         return sum(slowness) / sum(weights.values())
 
     near = sorted((c for c in untried if apart[best][c] <= 1 + (not seeds)), key=expected)
-    return near[: max((room + 1) // 2, 0)] if fastest > 0 else []
+    return near[:size] if fastest > 0 else []

@@ -93,9 +93,9 @@ def searching(root, device):
 
 
 def test_a_quick_search_tries_a_part_and_a_full_one_does_not_trust_it(searching):
-    built, timed, winner = searching(run_eagerly, 100, (32, 2))
-    assert (built, timed, winner) == (6, 6, (32, 2))
-    assert searching(run_eagerly, 100, (8, 8)) == (0, 0, (32, 2))
+    built, timed, winner = searching(run_eagerly, 100, (32, 4))
+    assert (built, timed, winner) == (6, 6, (32, 4))
+    assert searching(run_eagerly, 100, (8, 8)) == (0, 0, (32, 4))
     inductor_dedup.install(search="full")
     assert searching(run_eagerly, 100, (8, 8)) == (10, 16, (8, 8))
     inductor_dedup.install(search="quick")
