@@ -14,13 +14,13 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["inductor_dedup*"]),
-    package_data={"inductor_dedup": ["py.typed"]},
+    package_data={"inductor_dedup": ["py.typed", "cli/startup/sitecustomize.py"]},
     entry_points={
         "console_scripts": ["inductor-dedup = inductor_dedup.cli:main"],
         **{group: ["inductor_dedup = inductor_dedup.integrations:register"] for group in HOSTS},
     },
     python_requires=">=3.10",
-    install_requires=["torch>=2.9"],  # its GPU builds pin the Triton they need
+    install_requires=["torch>=2.9", "tqdm"],  # torch's GPU builds pin the Triton they need
     extras_require={
         "testing": ["numpy"],
         "benchmarks": [

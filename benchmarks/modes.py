@@ -18,6 +18,7 @@ class Mode:
     caches_from: str | None = None  # starts with a copy of the caches that this mode left
     edited: bool = False  # the model has changed since, so its graphs miss the FX-graph cache
     records_only: bool = False  # of those caches, only the tuning results are kept
+    ahead: bool = False  # `inductor-dedup warm` has run on them, before the clock starts
     threads: int = 0  # Triton's own AsyncCompileMode builds each eager tuning's configs in so many
 
 
@@ -32,6 +33,9 @@ MODES = {
     "eager+dedup": Mode({}, baseline="eager", eager=True),
     "eager+quick": Mode({"search": "quick"}, baseline="eager", eager=True),
     "eager+records": Mode({}, "eager", eager=True, caches_from="eager+dedup", records_only=True),
+    "eager+ahead": Mode(
+        {}, "eager", eager=True, caches_from="eager+dedup", records_only=True, ahead=True
+    ),
     "eager+threads": Mode(baseline="eager", eager=True, threads=8),
     "warm": Mode(caches_from="stock"),
     "warm+dedup": Mode({}, baseline="warm", caches_from="dedup"),

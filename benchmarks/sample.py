@@ -6,6 +6,8 @@ import argparse
 import json
 import os
 import resource
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -118,12 +120,22 @@ def zero_new_buffers() -> None:
     guards._empty_strided_cuda = lambda *layout: empty(*layout).zero_()
 
 
+def build_ahead() -> dict[str, Any]:
+    """Runs `inductor-dedup warm` in a new process, on the kernel libraries that this one uses."""
+    modules = [name for name in sys.modules if name.startswith(("fla.", "liger_kernel.ops"))]
+    code = "from inductor_dedup import cli, testing; testing.enable(); cli.main()"
+    start = time.perf_counter()
+    printed = subprocess.check_output([sys.executable, "-c", code, "warm", "--json", *modules])
+    return {**json.loads(printed[printed.index(b"{") :]), "seconds": time.perf_counter() - start}
+
+
 def measure(request: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
     """Yields the result of the first step, then again with what later steps add to it."""
     device = testing.enable()
     gpu = device == "cuda"
     build = unmodified if request["workload"] in MODELS else synthetic
     subject = build(request, device, torch.bfloat16 if gpu else torch.float16)
+    ahead = build_ahead() if request["ahead"] else None
     if request["threads"]:
         build_in_threads(request["threads"])
     if not request["launch"]:
@@ -151,6 +163,8 @@ def measure(request: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
         "seconds": seconds,
         "cpu_seconds": cpu_seconds,
         "phases": meters.phases(seconds, eager.seconds),
+        "cold_start": inductor_dedup.report().cold_start,
+        "ahead": ahead,
         "graphs": counters["stats"]["unique_graphs"],
         "definitions": sum(seen.definitions),
         "analyses": seen.analyses,

@@ -181,13 +181,19 @@ def render(summary: dict[str, Any]) -> str:
         "Seconds by phase\n" + _table([{**row, **row["phases"]} for row in rows], phases),
         _versions(rows),
     ]
-    if with_workers := [row for row in rows if row["workers_mib"] or row["winners_ratio"]]:
+    if with_workers := [row for row in rows if row.get("workers_mib") or row["winners_ratio"]]:
         columns = {
             "workers busy": _field("workers_busy", ".0%"),
             "workers' MiB": _field("workers_mib", ".0f"),
             "winners' time": _field("winners_ratio", ".3f"),
         }
         parts.append("Eager tuning\n" + _table(with_workers, columns))
+    if reported := [row for row in rows if row.get("cold_start")]:
+        columns = {
+            "sum of parts": lambda row: f"{sum(row['cold_start'].values()) / row['seconds']:.0%}",
+            "largest": lambda row: max(row["cold_start"], key=row["cold_start"].get),
+        }
+        parts.append("What report() accounts for\n" + _table(reported, columns))
     if replayed := [row for row in rows if "replay" in row]:
         parts.append(_replay(replayed))
     if summary["geometric_mean"]:

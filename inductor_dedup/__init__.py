@@ -50,6 +50,7 @@ def install(
     stall_seconds: float | None = None,
     workers: int | str | None = None,
     search: str | None = None,
+    progress: bool | None = None,
 ) -> None:
     """Hook into ``torch.compile`` and Triton for the rest of the process. Safe to call again.
 
@@ -72,6 +73,7 @@ def install(
             compile thread. The default, ``"auto"``, follows Inductor's count.
         search: ``"quick"`` builds and times only some of a kernel's configs. The default is
             ``"full"``.
+        progress: False shows nothing on standard error during a long build or tuning.
 
     Raises:
         SettingsError: an argument or environment variable has a bad value.
@@ -91,11 +93,13 @@ def install(
             stall_seconds=stall_seconds,
             workers=workers,
             search=search,
+            progress=progress,
         )
         if _installation is None:
-            from .installation import Installation
+            with _ledger.part("install"):
+                from .installation import Installation
 
-            _installation = Installation(settings, _ledger)
+                _installation = Installation(settings, _ledger)
         elif settings != current or _installation.is_stale:
             _installation.reconfigure(settings)
 

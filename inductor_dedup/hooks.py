@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
@@ -40,8 +41,8 @@ def wrap_compiles(
     """Act around each graph's compile, hits in either cache and backward graphs too."""
     stages = context.attached
 
-    def compile_graph(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
+    def compile_graph(part: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with stages.report.part(part), ExitStack() as stack:
             # Given options, stock applies them and calls itself again.
             if stages.gc and args and not kwargs.get("config_patches"):
                 stack.enter_context(stages.gc(args[0]))
@@ -50,5 +51,5 @@ def wrap_compiles(
             stack.enter_context(keys.checking_hits())
             return original(*args, **kwargs)
 
-    patches.wrap("torch._inductor.compile_fx:compile_fx", compile_graph)
-    patches.wrap("torch._inductor.compile_fx:_compile_fx_inner", compile_graph)
+    for name, part in (("compile_fx", "aot_autograd"), ("_compile_fx_inner", "inductor")):
+        patches.wrap(f"torch._inductor.compile_fx:{name}", functools.partial(compile_graph, part))

@@ -33,6 +33,7 @@ class Installation:
         self._flag, self._patches = Patches(), Patches()
         self._enabled: Callable[[], bool] | None = None
         self._states: dict[str, str] = {}
+        self.context: Context | None = None  # None if no stage could attach
         try:
             self._attach()
         except BaseException:
@@ -74,7 +75,7 @@ class Installation:
         faults = Faults(self._ledger, strict=self.settings.strict, already_warned=warned)
         with inductor_config.leaving_cuda_alone():
             try:
-                context = self._attach_basics(faults)
+                self.context = context = self._attach_basics(faults)
             except SettingsError:
                 raise
             except Exception as error:
@@ -86,7 +87,7 @@ class Installation:
                     state = self._attach_stage(stage.name, stage.attach, context)
                 except Exception as error:
                     lost = [s.name for s in public if stage.name in (s.name, *s.needs)]
-                    faults.fall_back(lost, _unsupported(error))
+                    faults.fall_back(lost or [stage.name], _unsupported(error))
                 else:
                     self._states.update({stage.name: state} if stage.public else {})
 

@@ -1,10 +1,13 @@
-"""The entry point that vLLM and SGLang call in each of their processes."""
+"""The entry points that vLLM, SGLang and ``inductor-dedup run`` call in each process."""
 
 from __future__ import annotations
 
+import atexit
 import importlib
+import os
 
-from . import install
+from . import install, report
+from .reporting import jobs
 from .settings import switched_on
 
 
@@ -28,3 +31,12 @@ def register() -> None:
     """
     if switched_on() and _builds_for_nvidia():
         install()
+
+
+def join_run() -> None:
+    """Install in a process beneath ``inductor-dedup run``, and leave it our report."""
+    install()
+    if jobs.FOLDER_VARIABLE in os.environ:
+        jobs.save(report())
+        atexit.register(lambda: jobs.save(report()))
+        os.register_at_fork(after_in_child=lambda: report(clear=True))  # or it would count twice

@@ -6,6 +6,7 @@ the first two: at the definition to start early, and at the load to be up to dat
 
 from __future__ import annotations
 
+import functools
 from contextlib import nullcontext
 from typing import Any
 
@@ -28,8 +29,8 @@ class Pipeline:
         self._catch_faults = catch_faults = context.fault_catcher("define")
         self._definer = Definer(context)
         wrapper_calls.intercept(patches, self.define, context.enabled, catch_faults)
-        loading.intercept(patches, self._definer.recognise, self.load)
-        first_launch.intercept(patches, self.tune, self._stages.report.note_binaries, catch_faults)
+        loading.intercept(patches, self._definer.recognise, self.load, self._stages.report.part)
+        first_launch.intercept(patches, self.tune, self._stages.report, catch_faults)
         reset_arguments.ignore_grid_sizes(patches)
         fx_workers.keep_kernels_here(patches, context.enabled, catch_faults)
 
@@ -46,16 +47,23 @@ class Pipeline:
 
     def load(self, kernel: KernelText, stock: loading.Loader) -> Any:
         """A generated module, new or from a cache, is being imported and needs the kernel."""
-        with self._ledger.timing("compile"):
-            loaded = self._build_and_load(kernel, self._choose(kernel), stock)
-        loading.while_waiting(loaded, lambda: self._ledger.timing("compile"))
+        building = functools.partial(self._stages.report.working, "building", kernel.fingerprint())
+        with building():
+            choice = self._choose(kernel)
+            if kernel.target and choice.is_narrowed:
+                self._ledger.avoid("configs", len(kernel.configs) - len(choice.configs))
+            with self._stages.report.progress.task(f"building {kernel.entry}", len(choice.configs)):
+                loaded = self._build_and_load(kernel, choice, stock)
+        loading.while_waiting(loaded, building)
         return loaded
 
     def tune(self, launch: first_launch.FirstLaunch) -> dict[Any, float]:
         """The kernel is launched for the first time, and still has several configs."""
 
+        path = launch.autotuner.filename
+
         def benchmark() -> dict[Any, float]:
-            with self._stages.report.tuning(launch.autotuner.filename):
+            with self._stages.report.tuning(path, launch.scalars, len(launch.launchers)):
                 brief = "timing" in self._context.active and self._context.enabled()
                 return launch.benchmark_briefly() if brief else launch.benchmark()
 

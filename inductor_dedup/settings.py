@@ -79,6 +79,7 @@ _FIELDS: dict[str, tuple[str, Callable[[str, object], Any]]] = {
     "workers": ("INDUCTOR_DEDUP_WORKERS", _workers),
     "matching": ("INDUCTOR_DEDUP_MATCHING", _one_of("strict", "loose")),
     "stall_seconds": ("INDUCTOR_DEDUP_STALL_SECONDS", _seconds),
+    "progress": ("INDUCTOR_DEDUP_PROGRESS", _boolean),
     "disable": ("INDUCTOR_DEDUP_DISABLE", _stage_names),
     "strict": ("INDUCTOR_DEDUP_STRICT", _boolean),
 }
@@ -108,6 +109,7 @@ class Settings:
     stall_seconds: float = 60.0
     search: str = "full"
     workers: int | str = "auto"
+    progress: bool = True
 
     def __post_init__(self) -> None:
         if self.records != "use" and (off := self.disable & {"define", "tune"}):

@@ -23,6 +23,7 @@ class Stage(NamedTuple):
 _TRACED, _DEFINED = ("launch_hook",), ("launch_hook", "define")
 TABLE = (  # in the order of attaching
     Stage("launch_hook", "hooks:wrap_launches", public=False),
+    Stage("phases", "reporting.phases:attach", public=False),
     Stage("cdiv", "tracing.grids:fold_helpers"),
     Stage("grids", "tracing.grids:Grids", _TRACED),
     Stage("shapes", "backports.dynamic_shapes:attach", _TRACED),

@@ -1,3 +1,4 @@
+import json
 import os
 
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # tests of the pool ask for more
@@ -9,6 +10,7 @@ from torch._inductor.utils import clear_caches
 
 import inductor_dedup
 from inductor_dedup import testing
+from inductor_dedup.cli import main
 
 DEVICE = testing.enable()
 
@@ -63,6 +65,19 @@ def installed():
 def root(tmp_path):
     inductor_dedup.install(strict=True, cache_dir=tmp_path / "tree")
     return tmp_path / "tree"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and gives what it printed."""
+
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        assert main([str(argument) for argument in arguments]) == status
+        out, err = capsys.readouterr()
+        return err if status == 2 else json.loads(out) if "--json" in arguments else out
+
+    return call
 
 
 @pytest.fixture(scope="module")

@@ -85,6 +85,13 @@ def python(code, *, env=None, folder):
     return finish([sys.executable, script], env)
 
 
+def command(*arguments, cwd, **env):
+    """Runs `inductor-dedup` in a new process, which may fail."""
+    arguments = [sys.executable, "-m", "inductor_dedup", *map(str, arguments)]
+    env = child_environment(env)
+    return subprocess.run(arguments, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
+
+
 def program(name, *arguments, env=None):
     """Runs one of `programs/` in a new process, and returns the JSON on its last line."""
     done = finish([sys.executable, PROGRAMS / f"{name}.py", *map(str, arguments)], env)

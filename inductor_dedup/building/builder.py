@@ -19,12 +19,14 @@ from typing import Any
 import triton
 
 from ..context import Context
+from ..reporting import advice, progress
 from ..store.build_locks import BuildLock, try_lock_build
 from ..store.locks import POLL_SECONDS, too_many_held
 from ..store.tree import Tree
 from ..support import inductor_config, machine
 from ..support.memo import Memo
 
+_TICK_SECONDS = 0.5
 Job = Future[Path | None]
 """Gives a binary's folder in Triton's cache, or None if it could not be built."""
 Compile = Callable[[], tuple[Any, Path | None]]
@@ -55,6 +57,7 @@ class Builder:
     def __init__(self, context: Context) -> None:
         self._settings, self._catch_faults = context.settings, context.fault_catcher("store")
         self._jobs: Memo[Job] = context.memo()  # by process too: a parent's jobs never finish here
+        self._ledger, self._serial_seconds = context.ledger, 0.0
         self._queue: Memo[Sequence[Build]] = context.memo()
 
     def queue(self, kernel: Hashable, builds: Sequence[Build]) -> None:
@@ -78,18 +81,19 @@ class Builder:
         jobs = {build: self._job(build) for build in builds}
         self.start_queued()
         while jobs:
-            if started := [job for job in jobs.values() if job]:
-                poll = POLL_SECONDS if len(started) < len(jobs) else None
-                concurrent.futures.wait(started, poll, concurrent.futures.FIRST_COMPLETED)
-            else:
-                time.sleep(POLL_SECONDS)
+            started = [job for job in jobs.values() if job]
+            seconds = POLL_SECONDS if len(started) < len(jobs) else _TICK_SECONDS
+            if not concurrent.futures.wait(started, seconds, "FIRST_COMPLETED").done:
+                time.sleep(0 if started else seconds)
+                progress.tick()
             for build in [build for build, job in jobs.items() if job and job.done()]:
                 del jobs[build]
                 yield build
             jobs = {build: job or self._job(build) for build, job in jobs.items()}
 
     def wait_for(self, builds: Sequence[Build]) -> None:
-        list(self.as_finished(builds))
+        for _ in self.as_finished(builds):
+            progress.advance()
 
     def each_here(self, builds: Mapping[Build, Compile]) -> Iterator[Build]:
         """Build these in this process, or wait for another that is. Gives each when it is done."""
@@ -108,7 +112,20 @@ class Builder:
                     break
             else:
                 time.sleep(POLL_SECONDS)
-        return self._run(build, run, lock)
+                progress.tick()
+        start = time.perf_counter()
+        compiled = self._run(build, run, lock)
+        if later:
+            self._note_serial(time.perf_counter() - start)
+        return compiled
+
+    def _note_serial(self, seconds: float) -> None:
+        """Other configs have waited for a build. Say so if workers would have helped."""
+        self._serial_seconds += seconds
+        if self._serial_seconds >= advice.SERIAL_SECONDS and self._settings.workers == "auto":
+            cores = machine.cores_for_this_rank()
+            if cores > 1 and inductor_config.compile_threads() == 1:
+                self._ledger.advise("workers", advice.serial_builds(cores))
 
     def _run(self, build: Build, run: Compile, lock: BuildLock) -> Any:
         done: Job = Future()

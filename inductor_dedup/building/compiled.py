@@ -18,6 +18,7 @@ from ..codegen.kernel_text import BuildTarget, KernelText
 from ..context import Context
 from ..fingerprint import Fields, digest
 from ..mends import ptxas_version
+from ..reporting import progress
 from ..support import machine
 from ..support.patching import Patches
 from ..support.scoping import scoped
@@ -61,7 +62,7 @@ class CompiledBuilds:
         if isinstance(context.settings.workers, int):
             self._workers_given = True
             patches.wrap("triton:compile", _compile_unless_rehearsing)
-        self._hashing_as_workers = ptxas_version.attach(patches)
+        ptxas_version.attach(patches)
         patches.wrap(f"{AUTOTUNER}._precompile_config", self._compile_config, "self", "cfg")
 
     def start_workers(self, tracer: Any) -> None:
@@ -117,7 +118,7 @@ class CompiledBuilds:
 
     def _compile_config(self, original: Any, autotuner: Any, cfg: Any, *a: Any, **k: Any) -> Any:
         def stock(cfg: Any) -> Any:
-            with self._hashing_as_workers(autotuner.custom_kernel and self._enabled()):
+            with ptxas_version.as_workers_hash(autotuner.custom_kernel and self._enabled()):
                 return original(autotuner, cfg, *a, **k)
 
         choice, builds = _loading_here.get(), {}
@@ -127,7 +128,9 @@ class CompiledBuilds:
         if not builds:
             return stock(cfg)
         first = next(iter(builds))
-        return self._builder.build_here(first, builds.pop(first), later=builds)
+        compiled = self._builder.build_here(first, builds.pop(first), later=builds)
+        progress.advance()
+        return compiled
 
     def _builds_from(
         self, cfg: Any, cfgs: list[Any], choice: Choice, stock: Callable[[Any], Any]

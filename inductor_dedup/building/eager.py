@@ -15,7 +15,7 @@ from typing import Any
 from triton import knobs
 
 from ..context import Context
-from ..fingerprint import Fields
+from ..fingerprint import Fields, Source, source_of
 from ..support.patching import Patches
 from ..support.scoping import scoped
 from .builder import Builder
@@ -46,10 +46,11 @@ class EagerBuilds:
     """The build step for eager launches. ``note_untuned`` hears of binaries outside a tuning."""
 
     def __init__(
-        self, context: Context, patches: Patches, note_untuned: Callable[[Any], None]
+        self, context: Context, patches: Patches, note_untuned: Callable[[Source, Any], None]
     ) -> None:
         self._enabled, self._catch_faults = context.enabled, context.fault_catcher("eager")
         self._on, self._note_untuned = "compile" not in context.settings.disable, note_untuned
+        self._report = context.attached.report
         self._builder, self._launchers = context.shared(Builder), context.shared(Launchers)
         self._worker_builds = context.shared(WorkerBuilds)
         patches.callback(self._worker_builds.workers.close)
@@ -114,9 +115,8 @@ class EagerBuilds:
         call = {**dict(zip(_PARAMETERS[1:], args, strict=False)), **kwargs}
         binaries = _tuning.get()
         if binaries is None or binaries.function is not function:
-            return self._compile_untuned(
-                functools.partial(original, function, *args, **kwargs), call
-            )
+            stock = functools.partial(original, function, *args, **kwargs)
+            return self._compile_untuned(function, stock, call) if self._enabled() else stock()
         if binaries.rehearsed is not None:
             source = function.ASTSource(
                 function, call["signature"], call["constexprs"], call["attrs"]
@@ -130,17 +130,19 @@ class EagerBuilds:
             binaries.compiled[kernel.hash] = kernel
         return kernel
 
-    def _compile_untuned(self, stock: Callable[[], Any], call: dict[str, Any]) -> Any:
-        if not self._enabled():
-            return stock()
-        launcher = None
-        with self._catch_faults():
-            if self._has_workers and not call["warmup"]:
-                launcher = self._launchers.start(call["signature"], knobs.cache.dir)
-        kernel = stock()
-        with self._catch_faults():
-            if launcher:
-                launcher.join()
-            if hasattr(kernel, "metadata_group"):  # not a future, nor vetoed by a hook
-                self._note_untuned(kernel)
+    def _compile_untuned(self, function: Any, stock: Callable[[], Any], call: Any) -> Any:
+        launcher = source = None
+        with contextlib.ExitStack() as stack:
+            with self._catch_faults():
+                source = source_of(function)
+                stack.enter_context(self._report.working("building", source, eager=True))
+                stack.enter_context(self._report.progress.task(f"building {source.name}", 1))
+                if self._has_workers and not call["warmup"]:
+                    launcher = self._launchers.start(call["signature"], knobs.cache.dir)
+            kernel = stock()
+            with self._catch_faults():
+                if launcher:
+                    launcher.join()
+                if source and hasattr(kernel, "metadata_group"):  # no future, nor vetoed by a hook
+                    self._note_untuned(source, kernel)
         return kernel

@@ -39,11 +39,16 @@ def start() -> None:
     find(f"{_MODULE}:maybe_warm_pool")()
 
 
-def load_uncompiled(kernel: KernelText) -> Any:
-    """The autotuner that stock will load ``kernel`` as, before it has built anything."""
-    for tool in ("ptxas", "libdevice"):  # which stock chooses first, and which are in the hashes
+def choose_tools() -> None:
+    """Point Triton at Inductor's ``ptxas`` and libdevice, as its first kernel does."""
+    for tool in ("ptxas", "libdevice"):
         if exists(path := f"{_MODULE}:_set_triton_{tool}_path"):
             find(path)()
+
+
+def load_uncompiled(kernel: KernelText) -> Any:
+    """The autotuner that stock will load ``kernel`` as, before it has built anything."""
+    choose_tools()  # which are in the hashes
     load = find("torch._inductor.codecache:_load_triton_kernel_from_source")
     return load(kernel.entry, kernel.source)
 

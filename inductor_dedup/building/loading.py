@@ -79,6 +79,7 @@ def intercept(
     patches: Patches,
     identify: Callable[[str, str], KernelText | None],
     load: Callable[[KernelText, Loader], Any],
+    timing: Callable[[str], contextlib.AbstractContextManager[None]],
 ) -> None:
     """Have ``load(kernel, stock)`` load each text for which ``identify(entry, text)`` has one."""
 
@@ -97,7 +98,8 @@ def intercept(
         if holding_back := _holding_back.get():
             return None  # stock discards this answer, and asks again when the module loads
         if holding_back is not None or not (kernel := identify(kernel_name, source_code)):
-            return original(compiler, kernel_name, source_code, *more, **named)
+            with timing("building"):
+                return original(compiler, kernel_name, source_code, *more, **named)
         return load(kernel, functools.partial(stock, original, compiler, more, named))
 
     patches.wrap(f"{ASYNC_COMPILE}.triton", triton, "self", "kernel_name", "source_code")

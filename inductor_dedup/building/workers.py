@@ -21,6 +21,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..context import Context
+from ..settings import Settings
 from ..support import inductor_config, machine
 from ..support.forking import reset_in_children
 from .worker_process import Order
@@ -31,6 +32,14 @@ _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from inductor_dedup.building.worker_process import serve; serve(int(sys.argv[1]))"
 )
+
+
+def worker_count(settings: Settings) -> int:
+    """The ``workers`` setting as a number."""
+    if isinstance(settings.workers, int):
+        return settings.workers
+    count = min(inductor_config.compile_threads(), machine.cores_for_this_rank())
+    return count if count > 1 else 0
 
 
 def environment() -> dict[str, str]:
@@ -81,10 +90,7 @@ class Workers:
         """How many may run at once. With 0, this process builds everything itself."""
         if self._closed or self._lost_in_a_row >= _MOST_LOST_IN_A_ROW:
             return 0
-        if isinstance(self._settings.workers, int):
-            return self._settings.workers
-        count = min(inductor_config.compile_threads(), machine.cores_for_this_rank())
-        return count if count > 1 else 0
+        return worker_count(self._settings)
 
     def submit(self, order: Order) -> Future[Any]:
         """Gives the build's ``CompileTimes``, or None if no worker has built it. Never raises."""

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from .. import __version__
 from ..errors import SettingsError
-from . import caches, programs
+from ..support.tables import printable
+from . import caches, doctor, running, warm
 
 _SIZES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _AGES = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -49,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
             )
         return sub
 
-    run = command("run", programs.run)
+    run = command("run", running.run)
     run.add_argument("--output", type=Path, metavar="FILE", help="write the report here instead")
     run.add_argument("-m", dest="module", action="store_true", help="PROGRAM is a module's name")
     run.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM [ARGUMENT ...]")
@@ -68,15 +69,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     clean.add_argument("--max-age", type=_quantity(_AGES, "", "12h or 30d"), metavar="AGE")
     clean.add_argument("--dry-run", action="store_true", help="only say what would be removed")
-    command("doctor", programs.doctor)
+    ahead = command("warm", warm.warm)
+    ahead.add_argument("modules", nargs="+", metavar="MODULE", help="imported, to find the kernels")
+    ahead.add_argument("--workers", metavar="N", help="instead of one for each core")
+    command("doctor", doctor.doctor)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for a difference or a problem found, 2 for a bad request."""
     options = _parser().parse_args(arguments)
-    if options.action is programs.run:  # the program's own errors must reach the user whole
-        return int(programs.run(options))
     try:
         status: int = options.action(options)
         sys.stdout.flush()
@@ -84,5 +86,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (SettingsError, LookupError, OSError) as error:
-        return programs.refuse(error)
+        print(printable(f"inductor-dedup: {error}"), file=sys.stderr)
+        return 2
     return status

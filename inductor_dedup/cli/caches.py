@@ -16,7 +16,7 @@ from typing import Any
 from ..errors import SettingsError
 from ..settings import Settings
 from ..store import artifacts, eviction
-from ..store.records import Record, RecordError, Store, label
+from ..store.records import Record, RecordError, Store, label, scalars_of
 from ..store.tree import INSIDE_INDUCTOR, Tree
 from ..support.tables import printable, table
 
@@ -27,7 +27,7 @@ def _warn(path: str, error: RecordError) -> None:
     print(printable(f"inductor-dedup: skipped {path}: {error}"), file=sys.stderr)
 
 
-def _store(cache_dir: str | None) -> Store:
+def open_store(cache_dir: str | None) -> Store:
     """A folder that the user names must exist; it may also be Inductor's own cache."""
     root = Settings.resolve(None, cache_dir=cache_dir).cache_dir
     if root is None:
@@ -35,6 +35,8 @@ def _store(cache_dir: str | None) -> Store:
     for tree in (Tree(root), Tree(root / INSIDE_INDUCTOR)):
         if tree.is_ours or tree.tunings.is_dir():
             return Store(tree, _warn)
+    if root.is_dir() and not any(root.iterdir()):
+        return Store(Tree(root), _warn)
     raise SettingsError(f"{root} is not a cache that inductor_dedup made")
 
 
@@ -44,10 +46,8 @@ def _id(path: str) -> str:
 
 def _sizes(record: Record) -> str:
     """The scalar arguments that a record was tuned for."""
-    problem = record.key.get("problem")
-    items = problem.items() if isinstance(problem, dict) else ()
-    scalars = ((n, v) for n, v in items if n != "(grids)" and not str(v).startswith("torch."))
-    return ", ".join(f"{name}={value}" for name, value in scalars)
+    scalars = scalars_of(record.key.get("problem"))
+    return ", ".join(f"{name}={value}" for name, value in scalars.items())
 
 
 def _when(record: Record) -> str:
@@ -56,7 +56,7 @@ def _when(record: Record) -> str:
 
 def ls(options: Namespace) -> int:
     """List the tuning records, newest first."""
-    store = _store(options.cache_dir)
+    store = open_store(options.cache_dir)
     records = store.all()
     if options.json:
         rows = [
@@ -81,7 +81,7 @@ def ls(options: Namespace) -> int:
 
 def _find(options: Namespace) -> list[dict[str, Any]]:
     """Each matching record with its files, or else the files of an untuned kernel of that name."""
-    store, wanted = _store(options.cache_dir), options.kernel
+    store, wanted = open_store(options.cache_dir), options.kernel
     records = store.all()
     matches = [(path, record) for path, record in records if record.kernel == wanted]
     if not matches and len(wanted) >= 4:
@@ -160,7 +160,7 @@ def export(options: Namespace) -> int:
 def _by_problem(cache_dir: str) -> dict[str, list[Record]]:
     """Records grouped so that two machines, or two torch versions, can be compared."""
     groups = defaultdict(list)
-    for _, record in _store(cache_dir).all():
+    for _, record in open_store(cache_dir).all():
         key = {name: value for name, value in record.key.items() if name not in _ABOUT_THE_MACHINE}
         groups[json.dumps(key, sort_keys=True)].append(record)
     return groups
@@ -195,7 +195,7 @@ def clean(options: Namespace) -> int:
     """Trim a cache to a size or an age, least recently used first."""
     if options.max_size is None and options.max_age is None:
         raise SettingsError("clean needs --max-size, --max-age or both")
-    tree = _store(options.cache_dir).tree
+    tree = open_store(options.cache_dir).tree
     if not tree.is_ours:
         raise SettingsError(f"{tree.root} is not a cache that inductor_dedup made")
     outcome = eviction.clean(

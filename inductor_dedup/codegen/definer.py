@@ -56,6 +56,7 @@ class Definer:
             with self._catch_faults():
                 definition = self._identify(call.site, draft)
                 if definition in call.module.definitions:
+                    self._context.ledger.avoid("definitions")
                     return call.use(call.module.definitions[definition])
                 kernel = self._prepare(call, draft, definition)
                 identity = definition

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -24,8 +23,12 @@ _SWITCH = "torch._inductor.async_compile:_set_triton_ptxas_path"
 _applies = contextvars.ContextVar("applies", default=False)
 
 
-def attach(patches: Patches) -> Callable[[bool], AbstractContextManager[None]]:
-    """Returns a ``with`` block, inside which Triton hashes as workers do if it is given True."""
+def as_workers_hash(applies: bool) -> AbstractContextManager[None]:
+    """A ``with`` block inside which Triton hashes as workers do, if ``applies``."""
+    return scoped(_applies, applies)
+
+
+def attach(patches: Patches) -> None:
     if exists(_SWITCH) and exists(f"{_VERSION}.cache_clear"):
         afresh = functools.cache(find(f"{_VERSION}.__wrapped__"))
 
@@ -33,4 +36,3 @@ def attach(patches: Patches) -> Callable[[bool], AbstractContextManager[None]]:
             return (afresh if _applies.get() else original)(*args, **kwargs)
 
         patches.wrap(_VERSION, get_version)
-    return functools.partial(scoped, _applies)

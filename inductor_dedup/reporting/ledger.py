@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import dataclasses
-import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..support.forking import Lock
-from ..support.scoping import scoped
 from .reports import BinaryReport, KernelReport, Report
+from .stopwatch import Stopwatch
 
 if TYPE_CHECKING:
     from ..fingerprint import Definition, Source
@@ -21,7 +19,6 @@ if TYPE_CHECKING:
 _KEPT_VALUES = 64  # per field, so that a long-lived process does not grow with its graphs
 _KEPT_BINARIES = 512  # per kernel, the latest
 _TIMED = ("trace", "analyse", "define", "compile", "tune")
-_nested: contextvars.ContextVar[list[float]] = contextvars.ContextVar("nested")
 
 
 @dataclass
@@ -31,6 +28,8 @@ class _Row:
     binaries: dict[str, BinaryReport] = field(default_factory=dict)  # by hash
     counts: Counter[str] = field(default_factory=Counter)
     first: Definition | None = None
+    eager_because: str | None = None
+    tuned_for: list[dict[str, Any]] = field(default_factory=list)
     differences: dict[str, list[str]] = field(default_factory=dict)
 
     def compare(self, definition: Definition) -> None:
@@ -54,7 +53,10 @@ class Ledger:
         self._rows: dict[tuple[Source, bool], _Row] = {}
         self._graphs: Counter[str] = Counter()
         self._fallbacks: dict[str, str] = {}
-        self._seconds: dict[str, float] = {}
+        self._advice: dict[str, str] = {}
+        self._avoided: Counter[str] = Counter()
+        self._stages: Stopwatch[str] = Stopwatch()
+        self.cold_start: Stopwatch[tuple[str, tuple[Source, bool] | None]] = Stopwatch()
         self.changes = 0  # grows whenever a kernel's row does
 
     def _row(self, source: Source, eager: bool = False) -> _Row:
@@ -64,19 +66,38 @@ class Ledger:
             row.source = source
         return row
 
-    @contextlib.contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
-        """Charge the block's time to ``stage``, less that of timed blocks inside it."""
-        outer = _nested.get([])
-        inner: list[float] = []
-        start = time.perf_counter()
-        try:
-            with scoped(_nested, inner):
-                yield
-        finally:
-            outer.append(elapsed := time.perf_counter() - start)
-            with self._lock:
-                self._seconds[stage] = self._seconds.get(stage, 0) + elapsed - sum(inner)
+    def timing(self, stage: str) -> AbstractContextManager[None]:
+        """Charge the block's time to one of our stages."""
+        return self._stages.running(stage)
+
+    def part(self, part: str, kernel: tuple[Source, bool] | None = None) -> Any:
+        """Charge the block's time to a part of the cold start, and to a (source, eager) row."""
+        return self.cold_start.running((part, kernel))
+
+    def avoid(self, what: str, count: int = 1) -> None:
+        """Note work that did not have to be done."""
+        with self._lock:
+            self._avoided[what] += count
+
+    def advise(self, topic: str, advice: str | None) -> None:
+        with self._lock:
+            self._advice.update({topic: advice} if advice else {})
+
+    def explain_eager(self, source: Source, why: Callable[[], str | None]) -> None:
+        """Note why a kernel ran outside Inductor. Its first reason is the one kept."""
+        with self._lock:
+            row = self._row(source, eager=True)
+            row.eager_because = row.eager_because or why()
+
+    def tuned(
+        self, source: Source, scalars: dict[str, Any], *, eager: bool
+    ) -> list[dict[str, Any]]:
+        """Note a tuning. Returns the scalars of this kernel's latest ones."""
+        with self._lock:
+            row = self._row(source, eager)
+            row.counts["tunings"] += 1
+            row.tuned_for = [*row.tuned_for[1 - _KEPT_VALUES :], scalars]
+            return row.tuned_for
 
     def built(self, source: Source, binaries: list[BinaryReport], *, eager: bool = False) -> None:
         """Note binaries that were loaded. One that has won once stays a winner."""
@@ -88,10 +109,10 @@ class Ledger:
             for oldest in list(known)[:-_KEPT_BINARIES]:
                 del known[oldest]
 
-    def count(self, source: Source, what: str, *, eager: bool = False) -> None:
+    def count(self, source: Source, what: str) -> None:
         """Add one to the count of ``KernelReport`` that is named ``what``."""
         with self._lock:
-            self._row(source, eager).counts[what] += 1
+            self._row(source).counts[what] += 1
 
     def defined(self, definition: Definition) -> None:
         """Note a definition that was emitted."""
@@ -113,11 +134,19 @@ class Ledger:
     def report(self, stages: dict[str, str], *, clear: bool) -> Report:
         """A snapshot, given the present state of each stage."""
         with self._lock:
+            by_stage = self._stages.read(clear=clear)
+            by_part, by_kernel = defaultdict[str, float](float), defaultdict[Any, float](float)
+            for (part, kernel), seconds in self.cold_start.read(clear=clear).items():
+                by_part[part] += seconds
+                by_kernel[kernel] += seconds
             report = Report(
-                kernels=tuple(map(_kernel_report, self._rows.values())),
+                kernels=tuple(_kernel_report(row, by_kernel[k]) for k, row in self._rows.items()),
                 graphs_compiled=self._graphs["compiled"],
                 graphs_from_cache=self._graphs["from_cache"],
-                seconds={s: self._seconds[s] for s in _TIMED if s in self._seconds},
+                seconds={stage: by_stage[stage] for stage in _TIMED if stage in by_stage},
+                cold_start=dict(by_part),
+                avoided=dict(self._avoided),
+                advice=dict(self._advice),
                 stages=stages,
                 fallbacks=self._fallbacks,
             )
@@ -130,11 +159,12 @@ class Ledger:
             if clear:
                 self._rows.clear()
                 self._graphs.clear()
-                self._seconds.clear()
+                self._avoided.clear()
+                self._advice.clear()
             return report
 
 
-def _kernel_report(row: _Row) -> KernelReport:
+def _kernel_report(row: _Row, seconds: float) -> KernelReport:
     source = row.source
     return KernelReport(
         name=source.name,
@@ -149,4 +179,6 @@ def _kernel_report(row: _Row) -> KernelReport:
         unique_because=source.unique_because or None,
         binaries=tuple(row.binaries.values()),
         eager=row.eager,
+        eager_because=row.eager_because,
+        seconds=seconds,
     )

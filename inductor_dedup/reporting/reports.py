@@ -6,11 +6,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..support.tables import table
+from . import layout
 
 FORMAT_VERSION = 1
-_COUNTS = ("call_sites", "graphs", "definitions", "analyses", "tunings")
-_SHOWN_VALUES = 4
 
 
 @dataclass(frozen=True)
@@ -72,16 +70,11 @@ class KernelReport:
     unique_because: str | None
     binaries: tuple[BinaryReport, ...]
     eager: bool = False  # launched by Triton itself, outside Inductor
+    eager_because: str | None = None  # with the line, where torch.compile was in use
+    seconds: float = 0.0  # building and tuning it
 
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "binaries": [binary.to_dict() for binary in self.binaries]}
-
-    def _reasons(self) -> str:
-        reasons = [f"unique ({self.unique_because})"] if self.unique_because else []
-        for name, values in self.kept_apart_by.items():
-            more = ["..."] if len(values) > _SHOWN_VALUES else []
-            reasons.append(f"{name}: {', '.join(values[:_SHOWN_VALUES] + more)}")
-        return "; ".join(reasons)
 
 
 @dataclass(frozen=True)
@@ -94,6 +87,9 @@ class Report:
     seconds: dict[str, float]  # by stage, spent on user kernels in this process
     stages: dict[str, str]  # name: "on", "off", "stock" or "needless"; empty if not installed
     fallbacks: dict[str, str]  # name: why it fell back to stock
+    cold_start: dict[str, float] = field(default_factory=dict)  # seconds by part, which add up
+    avoided: dict[str, int] = field(default_factory=dict)  # counts of work that was not needed
+    advice: dict[str, str] = field(default_factory=dict)  # by topic
 
     def to_dict(self) -> dict[str, Any]:
         """Plain dicts, lists, strings and numbers."""
@@ -105,37 +101,7 @@ class Report:
         return json.dumps(self.to_dict(), indent=indent)
 
     def __str__(self) -> str:
-        return "\n".join([self._table(), *self._notes()])
+        return layout.as_text(self.to_dict())
 
-    def _table(self) -> str:
-        if not self.kernels:
-            return "No user-defined Triton kernel has been compiled."
-        names = [(kernel.name, kernel.eager) for kernel in self.kernels]
-        counts = [*(count.replace("_", " ") for count in _COUNTS), "binaries"]
-        rows = [
-            [
-                k.name
-                + ("" if names.count((k.name, k.eager)) == 1 else f" #{k.fingerprint[-6:]}")
-                + (" (eager)" if k.eager else ""),
-                *(getattr(k, count) for count in _COUNTS),
-                len(k.binaries),
-                k._reasons(),
-            ]
-            for k in self.kernels
-        ]
-        return table(["kernel", *counts, "kept apart by"], rows, right=range(1, len(counts) + 1))
-
-    def _notes(self) -> list[str]:
-        notes = []
-        if self.seconds:
-            spent = (f"{stage} {seconds:.2f}" for stage, seconds in self.seconds.items())
-            notes.append(f"Seconds: {', '.join(spent)}.")
-        if count := self.graphs_from_cache:
-            graphs = "1 graph" if count == 1 else f"{count} graphs"
-            notes.append(f"{graphs} came from Inductor's cache, with nothing to define.")
-        notes += [f"{stage} fell back to stock: {why}" for stage, why in self.fallbacks.items()]
-        if not self.stages:
-            notes.append("inductor_dedup is not installed.")
-        elif off := [stage for stage, state in self.stages.items() if state == "off"]:
-            notes.append(f"Switched off: {', '.join(off)}.")
-        return notes
+    def _repr_html_(self) -> str:
+        return layout.as_html(self.to_dict())

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from .files import children
 from .tree import Tree
 
-_OUR_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{8}\.json|\.tmp-[0-9a-f]{32}")
+_OUR_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{8}\.(json|recipe)|\.tmp-[0-9a-f]{32}")
 _LOCK_FILE = re.compile(r"[0-9a-f-]{32,}\.(built|\d+\.lock)|\.tmp-[0-9a-f]{32}")
 
 

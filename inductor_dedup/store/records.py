@@ -43,6 +43,12 @@ def label(config: Config) -> str:
     return ", ".join(f"{name}={value}" for name, value in config)
 
 
+def scalars_of(problem: object) -> dict[str, Any]:
+    """The scalar arguments in a tuning key's problem, without its tensors and grids."""
+    items = problem.items() if isinstance(problem, dict) else ()
+    return {n: v for n, v in items if n != "(grids)" and not str(v).startswith("torch.")}
+
+
 def _from_label(text: str) -> Config:
     pairs = (item.partition("=") for item in re.split(r",\s*(?=\w+\s*=)", text))
     return tuple(sorted((name.strip(), value.strip()) for name, _, value in pairs))

@@ -39,6 +39,14 @@ def is_rank() -> bool:
     return os.environ.get("WORLD_SIZE", "1").strip() not in ("", "1")
 
 
+def rank() -> int | None:
+    """This process's rank in its job, if it has one."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return int(torch.distributed.get_rank())
+    texts = (os.environ.get(name, "").strip() for name in ("RANK", "OMPI_COMM_WORLD_RANK"))
+    return next((int(text) for text in texts if text.isdecimal()), None)
+
+
 def gpu_kind(index: int) -> str:
     """The kind of GPU at ``index``, whichever one of that kind it is."""
     gpu = torch.cuda.get_device_properties(index)

@@ -9,6 +9,8 @@ from typing import Any
 
 from ..context import Context
 from ..fingerprint import IndescribableError, source_of
+from ..reporting import advice
+from ..reporting.observer import span
 from ..support.memo import Memo
 from ..support.patching import Patches
 from . import analysis_calls
@@ -44,10 +46,15 @@ class AnalysisMemo:
             if identity and not identity.source.unique_because:
                 for key in (identity, (identity, call.caller())):
                     if (known := self._answers.get(key)) is not None:
+                        self._context.ledger.avoid("analyses")
                         return copy.deepcopy(known)  # callers keep the answer, and may change it
-        answer, failed = call.run()
+        with span("analysing a kernel"):
+            answer, failed = call.run()
         with self._catch_faults():
-            self._context.ledger.count(source_of(jit_function(call.kernel)), "analyses")
+            self._context.ledger.count(source := source_of(jit_function(call.kernel)), "analyses")
+            if failed:
+                topic = f"analysis {source.name}"
+                self._context.ledger.advise(topic, advice.failed_analysis(source.name))
             if identity:
                 key = (identity, call.caller()) if failed else identity
                 self._answers.put(key, copy.deepcopy(answer))

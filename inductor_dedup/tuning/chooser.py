@@ -9,9 +9,11 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..building import inductor_pool
+from ..building.recipes import recipe_of
 from ..codegen import text_edits
 from ..codegen.kernel_text import KernelText
 from ..context import Context
@@ -88,11 +90,20 @@ class Chooser:
     def note_loaded(self, kernel: KernelText, choice: Choice, autotuner: Any) -> None:
         """Keep the outcome of a load that leaves nothing to tune."""
         if choice.winner:
-            return self._tell_stock(kernel, choice.winner)
+            self._tell_stock(kernel, choice.winner)
         with self._catch_faults():
             left = [config_identity(each.config) for each in getattr(autotuner, "launchers", ())]
             if len(left) == 1 and left[0] in kernel.configs and (contest := self._contest(kernel)):
-                self._winners.record_untimed(contest, left[0])  # the one config that fits
+                if not choice.winner:
+                    self._winners.record_untimed(contest, left[0])  # the one config that fits
+                self._keep_recipe(contest, autotuner, left[0])
+
+    def _keep_recipe(self, contest: Contest, autotuner: Any, winner: Fields) -> None:
+        for result in autotuner.compile_results:
+            # A static launcher keeps too little of its kernel.
+            if config_identity(result.config) == winner and hasattr(result.kernel, "src"):
+                make = partial(recipe_of, result.kernel, label(winner), autotuner.filename)
+                self._winners.keep_recipe(contest, result.kernel.hash, make)
 
     def _tell_stock(self, kernel: KernelText, winner: Fields) -> None:
         """Leave behind what a tuning would have, for artifacts that are loaded without us."""
@@ -108,6 +119,7 @@ class Chooser:
             key, remote = text_edits.tuning_of(launch.meta), text_edits.tunes_remotely(launch.meta)
             contest = key and self._winners.contest(key, launch.declared, remote)
             if contest and (known := self._winners.find(contest)) and known in launch.launchers:
+                self._keep_recipe(contest, launch.autotuner, known)
                 return launch.skip(known)
         if not contest:
             return benchmark()
@@ -120,6 +132,7 @@ class Chooser:
             }
             cache = inductor_pool.cache_directory(launch.autotuner.device_props.index)
             winner = self._winners.record(contest, timings, cache)
+            self._keep_recipe(contest, launch.autotuner, winner)
             ran = winner in timings and timings[winner].milliseconds < math.inf
             if ran and timings[winner] != min(timings.values(), key=lambda t: t.milliseconds):
                 return launch.overrule(winner)  # another process was first

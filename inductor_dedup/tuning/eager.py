@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 from triton import knobs
 from triton.runtime import driver
 
 from ..building.eager import Binaries, EagerBuilds
+from ..building.recipes import recipe_of
 from ..context import Context
 from ..errors import MissingRecordError
-from ..fingerprint import Fields, source_of
+from ..fingerprint import Fields, Source
 from ..fingerprint.launches import eager_tuning_key
+from ..reporting import progress
 from ..store import triton_cache
 from ..store.records import label
 from ..support import machine
+from ..support.memo import Memo
 from ..support.patching import Patches
 from . import added_tunings, eager_calls, race, search
 from .eager_calls import EagerTuning, LeaveToStockError, Timings
 from .winners import Contest, Timing, Winners
 
-T = TypeVar("T")
+Outcome = tuple[Fields | None, Timings]  # a winner, if we name one
 
 
 def _median(timing: Any) -> float:
@@ -43,7 +47,9 @@ class EagerTuner:
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context, self._settings = context, context.settings
         self._report, self._winners = context.attached.report, context.shared(Winners)
-        self._builds = EagerBuilds(context, patches, self._report.note_untuned)
+        self._builds = EagerBuilds(context, patches, self._note_untuned)
+        # By source: the tunings that chose its winners. They only say where a recipe belongs.
+        self._chosen: Memo[dict[str, tuple[Contest, Fields]]] = context.memo()
         catch_faults = context.fault_catcher("eager")
         eager_calls.intercept(patches, self.tune, self.revise, context.enabled, catch_faults)
 
@@ -53,6 +59,7 @@ class EagerTuner:
         def timings(contest: Contest | None, binaries: Binaries) -> tuple[Fields, Timings]:
             winner = contest and self._winners.find(contest)
             if contest and winner and self._loads(tuning, contest, binaries, winner):
+                self._context.ledger.avoid("configs", len(tuning.configs) - 1)
                 recorded = self._winners.recorded_times(contest)
                 times = {winner: 0.0, **recorded}
                 return winner, {config: [ms] * 3 for config, ms in times.items()}
@@ -60,9 +67,9 @@ class EagerTuner:
             return self._benchmark(tuning, contest, binaries)
 
         outcome = self._attempt(tuning, timings)
-        if outcome is None:
+        winner, found = outcome or (None, {})
+        if winner is None:
             return None
-        winner, found = outcome
         return _favouring(winner, {c: found[c] for c in tuning.configs if c in found})
 
     def revise(self, tuning: EagerTuning, stocks: Fields | None) -> Fields | None:
@@ -88,15 +95,18 @@ class EagerTuner:
         return outcome[0] if outcome else None
 
     def _attempt(
-        self, tuning: EagerTuning, step: Callable[[Contest | None, Binaries], tuple[T, Timings]]
-    ) -> tuple[T, Timings] | None:
+        self, tuning: EagerTuning, step: Callable[[Contest | None, Binaries], Outcome]
+    ) -> Outcome | None:
         """What ``step`` returns, or None to leave the launch to stock."""
         refusal = None
         with self._context.faults.catching("eager"):
             try:
-                with self._builds.tuning(tuning.function, tuning.prepare) as binaries:
-                    outcome = step(self._contest(tuning), binaries)
-                self._report.note_tuned(binaries, outcome[0])
+                with (
+                    self._report.working("building", tuning.source, eager=True),
+                    self._builds.tuning(tuning.function, tuning.prepare) as binaries,
+                ):
+                    outcome = step(contest := self._contest(tuning), binaries)
+                    self._note_winner(tuning.source, contest, binaries, outcome[0])
                 return outcome
             except LeaveToStockError:
                 pass
@@ -106,13 +116,34 @@ class EagerTuner:
             raise refusal
         return None
 
+    def _note_winner(
+        self, source: Source, contest: Contest | None, binaries: Binaries, winner: Fields | None
+    ) -> None:
+        self._report.note_tuned(source, binaries, winner)
+        if contest and winner:
+            chosen = self._chosen.get(source) or {}
+            self._chosen.put(source, {**chosen, label(winner): (contest, winner)})
+            if kernel := binaries.compiled.get(binaries.hashes.get(winner, "")):
+                self._winners.keep_recipe(
+                    contest, kernel.hash, partial(recipe_of, kernel, label(winner))
+                )
+
+    def _note_untuned(self, source: Source, kernel: Any) -> None:
+        """Triton may be compiling a winner for other arguments than it was tuned with."""
+        self._report.note_untuned(source, kernel)
+        names, constants = kernel.src.fn.arg_names, kernel.src.constants.items()
+        values = {**kernel.metadata._asdict(), **{names[path[0]]: v for path, v in constants}}
+        for name, (contest, winner) in (self._chosen.get(source) or {}).items():
+            if all(repr(values.get(option)) == text for option, text in winner):
+                self._winners.keep_recipe(contest, kernel.hash, partial(recipe_of, kernel, name))
+
     def _contest(self, tuning: EagerTuning) -> Contest | None:
         if "tune" in self._settings.disable:
             return None
         function, tuner = tuning.function, tuning.autotuner
         key = eager_tuning_key(
             "key" if tuner.cache_results else self._settings.tuning,
-            source_of(function),
+            tuning.source,
             {identity: config.all_kwargs() for identity, config in tuning.configs.items()},
             machine.gpu_kind(driver.active.get_current_device()),
             {parameter.name: parameter.is_constexpr for parameter in function.params},
@@ -133,7 +164,7 @@ class EagerTuner:
         self, tuning: EagerTuning, contest: Contest, binaries: Binaries, winner: Any
     ) -> bool:
         """Build a known winner, which other constexprs or an edit may have made too big."""
-        with self._context.ledger.timing("compile"):
+        with self._report.progress.task(f"building {tuning.source.name}", 1):
             list(self._builds.as_built(binaries, [winner]))
             error = tuning.why_unloadable(winner)
         if error:
@@ -152,18 +183,27 @@ class EagerTuner:
         seeds = self._winners.nearest(contest) if quick and contest else []
 
         def measure(config: Fields, milliseconds: int | None) -> float:
-            with self._context.ledger.timing("tune"):
+            with self._report.working("tuning", tuning.source, eager=True):
                 timings[config] = tuning.time(config, milliseconds)
             return _median(timings[config])
 
         times: dict[Fields, float] = {}
-        self._report.count_eager_tuning(tuning.function)
-        while batch := search.next_batch(configs, times, seeds) if quick else configs[len(times) :]:
-            with self._context.ledger.timing("compile"):
+        keyed = {n: v for n, v in tuning.arguments.items() if n in tuning.autotuner.keys}
+        keyed = {name: value for name, value in keyed.items() if isinstance(value, (int, float))}
+        self._report.note_tuning(tuning.source, keyed, eager=True)
+        total = search.budget(configs) if quick else len(configs)
+        with self._report.progress.task(f"tuning {tuning.source.name}", total):
+            while (
+                batch := search.next_batch(configs, times, seeds)
+                if quick
+                else configs[len(times) :]
+            ):
                 arrivals = self._builds.as_built(binaries, batch)
                 # A full benchmark runs in stock's order, on a machine that is no longer building.
                 for config in arrivals if brief else sorted(arrivals, key=configs.index):
                     times[config] = measure(config, race.FIRST_MILLISECONDS if brief else None)
+                    progress.advance()
+        self._context.ledger.avoid("configs", len(configs) - len(times))
         times = {config: times[config] for config in configs if config in times}
         times = race.settle(times, measure) if brief else times
         winner = min(times, key=times.__getitem__ if brief else timings.__getitem__)

@@ -21,7 +21,7 @@ from triton.runtime import _async_compile, autotuner, driver
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 
-from ..fingerprint import Fields
+from ..fingerprint import Fields, Source, source_of
 from ..support.faults import CatchFaults
 from ..support.patching import Patches, find
 
@@ -67,6 +67,10 @@ class EagerTuning:
             and driver.active.get_current_target().backend == "cuda"
         )
         return cls(tuner, function, args, kwargs, configs, stock_bench) if ordinary else None
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return source_of(self.function)
 
     @property
     def arguments(self) -> dict[str, Any]:

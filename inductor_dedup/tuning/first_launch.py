@@ -13,6 +13,9 @@ from unittest import mock
 from ..codegen import text_edits
 from ..context import Context
 from ..fingerprint import Fields
+from ..reporting import progress
+from ..reporting.observer import Observer
+from ..store.records import scalars_of
 from ..support.faults import CatchFaults
 from ..support.patching import Patches, find
 from ..support.scoping import scoped
@@ -42,6 +45,11 @@ class FirstLaunch:
         return dict(self.autotuner.inductor_meta)
 
     @property
+    def scalars(self) -> dict[str, str]:
+        """Those that it is tuned for."""
+        return scalars_of((text_edits.tuning_of(self.meta) or {}).get("problem"))
+
+    @property
     def declared(self) -> list[Fields]:
         """All of the kernel's configs."""
         return [text_edits.config_fields(grid["config"]) for grid in self.meta["precomputed_grids"]]
@@ -60,7 +68,10 @@ class FirstLaunch:
 
         @functools.cache
         def times() -> dict[Any, float]:
-            first = {each: measure(each, race.FIRST_MILLISECONDS) for each in launchers}
+            first = {}
+            for launcher in launchers:
+                first[launcher] = measure(launcher, race.FIRST_MILLISECONDS)
+                progress.advance()
             return race.settle(first, measure)
 
         bench, launchers = self.autotuner.bench, list(self.autotuner.launchers)
@@ -107,13 +118,12 @@ def allow_brief_benchmarks(context: Context, patches: Patches) -> None:
 def intercept(
     patches: Patches,
     tune: Callable[[FirstLaunch], dict[Any, float]],
-    note_binaries: Callable[[str, Callable[[], list[tuple[Fields, Any, bool]]]], None],
+    report: Observer,
     catch_faults: CatchFaults,
 ) -> None:
     """Have ``tune`` produce the timings of every user kernel. Later launches never come here.
 
-    ``note_binaries(path, binaries)`` is called once such a kernel is loaded, and once it is tuned.
-    Each binary is its config, what the compile returned, and whether it is the one launched.
+    ``report`` hears of its binaries once such a kernel is loaded, and again once it is tuned.
     """
 
     def note(autotuner: Any) -> None:
@@ -123,14 +133,17 @@ def intercept(
             return [(config, kernel, launched == [config]) for config, kernel in built]
 
         if autotuner.custom_kernel:
-            note_binaries(autotuner.filename, binaries)
+            report.note_binaries(autotuner.filename, binaries)
 
     def make_launchers(original: Any, autotuner: Any, /, *args: Any, **kwargs: Any) -> None:
         original(autotuner, *args, **kwargs)
         note(autotuner)
 
     def tune_to_one(original: Any, autotuner: Any, /, *args: Any, **kwargs: Any) -> None:
-        with added_tunings.unseen(autotuner.inductor_meta, args, catch_faults):
+        with (
+            report.part("tuning"),
+            added_tunings.unseen(autotuner.inductor_meta, args, catch_faults),
+        ):
             original(autotuner, *args, **kwargs)
         note(autotuner)
 

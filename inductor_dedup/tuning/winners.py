@@ -15,6 +15,8 @@ from typing import Any, Literal, NamedTuple
 
 from ..context import Context
 from ..fingerprint import Fields
+from ..store import recipes
+from ..store.recipes import Recipe
 from ..store.records import Record, RecordError, Store, config_meant, label, read
 from ..store.remote import NAMESPACE, RemoteStore
 from ..store.tree import Tree
@@ -165,6 +167,12 @@ class Winners:
         """As ``record``, for a winner that was had without a benchmark."""
         made = Record(contest.key, machine.versions(), winner, {}, {}, "", time.time())
         return self._offer(contest, made, winner)
+
+    def keep_recipe(self, contest: Contest, binary_hash: str, make: Callable[[], Recipe]) -> None:
+        """Keep what a winner's binary was compiled with, for ``inductor-dedup warm``."""
+        if self._mode in ("use", "refresh"):
+            with self._context.faults.catching("recipes"), contextlib.suppress(OSError):
+                recipes.keep(self._store.tree, contest.key, binary_hash, make)
 
     def report_misfit(self, contest: Contest | None, why: str) -> None:
         """Warn of a winner that cannot be loaded, unless it won with other constexprs."""

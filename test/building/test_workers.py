@@ -100,9 +100,8 @@ def test_how_many(threads, cores, ranks, given, expected, monkeypatch):
     monkeypatch.setattr(our_workers.machine, "_CPU_QUOTA", Path("/nonexistent"))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     settings = inductor_dedup.settings.Settings.resolve(None, workers=given)
-    context = type("Context", (), {"settings": settings, "faults": None})
     with torch._inductor.config.patch(compile_threads=threads):
-        assert our_workers.Workers(context).limit == expected
+        assert our_workers.worker_count(settings) == expected
 
 
 @pytest.mark.parametrize("settings", [{}, {"workers": 2, "disable": "compile"}], ids=str)

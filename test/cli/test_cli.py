@@ -4,39 +4,18 @@ import dataclasses
 import json
 import os
 import shutil
-import subprocess
-import sys
-import textwrap
 import time
 from pathlib import Path
 
 import pytest
 import torch
-from support import FIXTURE, child_environment, record_files, run_stored
+from support import FIXTURE, command, record_files, run_stored
 
 import inductor_dedup
-from inductor_dedup.cli import main
 from inductor_dedup.store.records import Store
 from inductor_dedup.store.tree import Tree
 
 DAY = 86400
-
-
-@pytest.fixture
-def cli(capsys):
-    def call(*arguments, status=0):
-        capsys.readouterr()
-        assert main([str(argument) for argument in arguments]) == status
-        out, err = capsys.readouterr()
-        return err if status == 2 else json.loads(out) if "--json" in arguments else out
-
-    return call
-
-
-def command(*arguments, cwd, **env):
-    arguments = [sys.executable, "-m", "inductor_dedup", *map(str, arguments)]
-    env = child_environment(env)
-    return subprocess.run(arguments, cwd=cwd, env=env, capture_output=True, text=True)
 
 
 @pytest.fixture
@@ -196,38 +175,19 @@ def test_doctor(cli, monkeypatch):
     )
 
 
-def test_run_reports_and_reaches_tlparse(tmp_path):
-    program = """
-        import os, sys
-        assert "torch" not in sys.modules and __name__ == "__main__"
-        from inductor_dedup import testing
-        device = testing.enable()
-        import support
-        support.run_stored(device)
-        print(sys.argv[1:])
-        sys.exit(7)
-    """
-    (tmp_path / "train.py").write_text(textwrap.dedent(program))
-    arguments = ["run", "--json", "--cache-dir", "tree", "train.py", "--json", "-m", "x"]
-    done = command(*arguments, cwd=tmp_path, TORCH_TRACE="trace", TORCH_LOGS="+inductor_dedup")
-    assert done.returncode == 7, done.stderr
-    printed, _, report = done.stdout.partition("\n")
-    assert printed == "['--json', '-m', 'x']"
-    (kernel,) = json.loads(report)["kernels"]
-    assert (kernel["tunings"], len(kernel["binaries"])) == (1, 3)
-    assert set(json.loads(report)["seconds"]) == {"trace", "analyse", "define", "compile", "tune"}
-    assert "kept apart by" in done.stderr and len(record_files(tmp_path / "tree")) == 1
-
-    tlparse = shutil.which("tlparse", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    (log,) = (tmp_path / "trace").iterdir()
-    subprocess.run([tlparse, log, "--no-browser", "-o", tmp_path / "html"], check=True)
-    found = sorted((tmp_path / "html").rglob("inductor_dedup_report*.json"))
-    assert {json.loads(path.read_text())["kernels"][0]["tunings"] for path in found} == {0, 1}
-    assert found[0].name in (tmp_path / "html" / "index.html").read_text()
+def test_doctor_gives_libraries_workers_and_the_cache(tmp_path):
+    (info := tmp_path / "fla_core-0.6.2.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: fla-core\nVersion: 0.6.2\n")
+    variables = {"INDUCTOR_DEDUP_WORKERS": "3", "TORCHINDUCTOR_COMPILE_THREADS": "5"}
+    facts = json.loads(
+        command("doctor", "--json", "--cache-dir=tree", cwd=tmp_path, **variables).stdout
+    )
+    assert facts["libraries"]["fla-core"]["version"] == "0.6.2"
+    assert "outside Inductor" in facts["libraries"]["fla-core"]["what"]
+    assert facts["workers"] == {"compiled": 5, "eager": 3}
+    assert facts["cache"] == str(tmp_path / "tree")
 
 
-def test_run_a_module_that_fails(tmp_path):
-    (tmp_path / "job.py").write_text("import sys\nraise KeyError(sys.argv[1])")
-    done = command("run", "-m", "job", "why", cwd=tmp_path)
-    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "KeyError: 'why'")
-    assert command("run", "missing.py", cwd=tmp_path).returncode == 2
+def test_ls_on_an_empty_folder(cli, tmp_path):
+    assert cli("ls", "--json", "--cache-dir", tmp_path) == []
+    assert list(tmp_path.iterdir()) == []

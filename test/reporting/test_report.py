@@ -1,7 +1,8 @@
 """The report, as a table and as JSON."""
 
+import dataclasses
 import json
-import re
+from xml.etree import ElementTree
 
 from cases import CASES
 from expecttest import assert_expected_inline
@@ -13,18 +14,41 @@ import inductor_dedup
 def test_table(device, installed):
     for name in ("two_single_config_autotuners", "factory_copies", "reset_or_restore"):
         run_case(CASES[name](device))
-    table, seconds = str(inductor_dedup.report()).rsplit("\n", 1)
-    assert re.fullmatch(
-        r"Seconds: trace \S+, analyse \S+, define \S+, compile \S+, tune \S+", seconds
+    report = inductor_dedup.report()
+    costs = dict(zip(("scale", "halve_and_shift", "accumulate"), (0.5, 0.25, 2), strict=True))
+    steady = dataclasses.replace(
+        report,
+        kernels=tuple(dataclasses.replace(k, seconds=costs[k.name]) for k in report.kernels),
+        cold_start={"dynamo": 1, "inductor": 0.01, "tuning": 3},
+        avoided={"definitions": report.avoided["definitions"]},
+        advice={},
     )
     assert_expected_inline(
-        table,
+        str(steady),
         """\
-kernel           call sites  graphs  definitions  analyses  tunings  binaries  kept apart by
-scale                     2       1            2         2        0         2  BLOCK: 64, 256
-halve_and_shift           4       1            1         1        0         1
-accumulate                2       1            2         1        1         2  reset_to_zero: ('total'), unset; restore_value: unset, ('total')""",
+Cold start: 4.0 s. Largest cost: tuning compiled kernels, 3.0 s.
+
+part                     seconds  share
+tuning compiled kernels      3.0    75%
+Dynamo                       1.0    25%
+
+kernel           seconds  call sites  graphs  definitions  analyses  tunings  binaries  kept apart by
+accumulate           2.0           2       1            2         1        1         2  reset_to_zero: ('total'), unset; restore_value: unset, ('total')
+scale                0.5           2       1            2         2        0         2  BLOCK: 64, 256
+halve_and_shift      0.2           4       1            1         1        0         1
+
+Avoided: 3 definitions.""",
     )
+
+
+def test_a_notebook_gets_tables_and_no_markup_from_a_kernel(device, installed):
+    run_case(CASES["two_single_config_autotuners"](device))
+    report = dataclasses.replace(inductor_dedup.report(), fallbacks={"define": "<b>&"})
+    page = ElementTree.fromstring(f"<div>{report._repr_html_()}</div>")
+    parts, kernels = page.findall("table")
+    assert "Dynamo" in [row[0].text for row in parts]
+    assert [cell.text for cell in kernels[1]][2:] == [*"212202", "BLOCK: 64, 256"]
+    assert page[-1].text == "define fell back to stock: <b>&"
 
 
 def test_json(device, installed):
@@ -36,6 +60,8 @@ def test_json(device, installed):
     assert len(kernel.pop("fingerprint")) == 16
     assert [binary["won"] for binary in kernel.pop("binaries")] == [True]
     assert min(data.pop("seconds").values()) > 0
+    assert 0 < kernel.pop("seconds") < sum(data.pop("cold_start").values())
+    assert data.pop("avoided")["analyses"] > 0 and set(data.pop("advice")) <= {"cache"}
     assert kernel.pop("analyses") in (1, 2)  # by whether this torch folds the size in
     assert kernel == {
         "name": "scale",
@@ -46,6 +72,7 @@ def test_json(device, installed):
         "kept_apart_by": {},
         "unique_because": None,
         "eager": False,
+        "eager_because": None,
     }
     assert set(data.pop("stages").values()) - {"needless"} == {"on"}
     assert data == {"version": 1, "graphs_compiled": 2, "graphs_from_cache": 0, "fallbacks": {}}
@@ -55,7 +82,7 @@ def test_kernels_that_share_a_name_get_a_row_each(device, installed):
     run_case(CASES["same_name_other_body"](device))
     report = inductor_dedup.report()
     assert [(k.name, k.call_sites) for k in report.kernels] == [("apply", 2), ("apply", 1)]
-    assert len({line.split("  ")[0] for line in str(report).splitlines()[1:3]}) == 2
+    assert len({line[:13] for line in str(report).splitlines() if line.startswith("apply #")}) == 2
 
 
 def test_a_graph_from_the_cache_is_noted(device, installed):

@@ -65,7 +65,7 @@ def test_copies_of_a_kernel_tune_once(device, installed):
         "32": True,
         "64": False,
     }
-    assert str(inductor_dedup.report()).splitlines()[1].startswith("scale (eager) ")
+    assert "\nscale (eager) " in str(inductor_dedup.report())
 
 
 def test_a_kernel_without_configs_is_in_the_report_too(device, installed):

@@ -1,0 +1,115 @@
+"""Builds the winners that a store names, from the kernels that this process has imported."""
+
+from __future__ import annotations
+
+import gc
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.runtime.jit import JITFunction
+
+from ..context import Context
+from ..errors import SettingsError
+from ..fingerprint import source_of
+from ..mends import ptxas_version
+from ..reporting import progress
+from ..store import recipes
+from ..store.recipes import Recipe
+from ..store.records import Record, RecordError, Store, label
+from ..support import machine
+from . import inductor_pool
+from .builder import Builder
+from .compilations import Compilation, WorkerBuilds
+from .recipes import compilation_of
+
+
+@dataclass
+class Outcome:
+    """What ``warm`` did."""
+
+    built: int = 0
+    found: int = 0  # already in the cache
+    skipped: list[dict[str, str]] = field(default_factory=list)
+
+    def skip(self, path: str, record: Record, why: object) -> None:
+        self.skipped.append({"id": Path(path).stem[:10], "kernel": record.kernel, "why": str(why)})
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    path: str
+    record: Record
+    recipe: Recipe
+    function: Any
+
+
+def _this_gpu() -> str:
+    try:
+        return machine.gpu_kind(triton.runtime.driver.active.get_current_device())
+    except RuntimeError as error:
+        raise SettingsError(f"warm needs the kind of GPU that it builds for: {error}") from error
+
+
+def _wanted(context: Context, store: Store, outcome: Outcome) -> list[_Wanted]:
+    gpu, imported, wanted = _this_gpu(), defaultdict(list), []
+    for value in gc.get_objects():
+        if issubclass(type(value), JITFunction):
+            imported[value.__name__].append(value)
+    for path, record in store.all():
+        try:
+            if record.key.get("hardware") != gpu:
+                raise RecordError(f"it is for another GPU, {record.key.get('hardware')}")
+            if record.versions != machine.versions() and context.settings.matching != "loose":
+                raise RecordError(f"it is for other releases, {record.versions}")
+            if not (named := imported[record.kernel]):
+                raise RecordError("none of the modules named has this kernel")
+            if not (same := [f for f in named if source_of(f).digest == record.key.get("source")]):
+                raise RecordError("the kernel's source has changed")
+            stored = recipes.of_key(store.tree, record.key)
+            if not (usable := [each for each in stored if each.winner == label(record.winner)]):
+                raise RecordError("there is no recipe for its winner; a run that uses it adds one")
+        except RecordError as error:
+            outcome.skip(path, record, error)
+        else:
+            wanted += [_Wanted(path, record, each, f) for each in usable for f in same]
+    return wanted
+
+
+def _build(context: Context, wanted: list[_Wanted], outcome: Outcome) -> None:
+    compilations: dict[str, tuple[_Wanted, Compilation]] = {}
+    for each in wanted:
+        try:
+            with ptxas_version.as_workers_hash(bool(each.recipe.lines)):
+                compilation = compilation_of(each.recipe, each.function)
+        except Exception as error:
+            outcome.skip(each.path, each.record, f"its recipe does not fit the kernel: {error!r}")
+        else:
+            compilations[compilation.hash] = each, compilation
+    missing = [pair for pair in compilations.values() if pair[1].entry() is None]
+    outcome.found += len(compilations) - len(missing)
+    builds = context.shared(WorkerBuilds).builds(compilation for _, compilation in missing)
+    with context.attached.report.progress.task("building winners", len(builds)):
+        for _ in context.shared(Builder).as_finished(list(builds)):
+            progress.advance()
+    for each, compilation in missing:
+        try:
+            if compilation.entry() is None:  # no worker could; if it cannot be built, this says why
+                with ptxas_version.as_workers_hash(bool(each.recipe.lines)):
+                    target = compilation.backend.target
+                    triton.compile(compilation.source, target, vars(compilation.options))
+            outcome.built += 1
+        except Exception as error:
+            outcome.skip(each.path, each.record, f"it cannot be built: {error}")
+
+
+def warm(context: Context, store: Store) -> Outcome:
+    """Put each winner's binaries into Triton's cache, side by side."""
+    wanted = _wanted(context, store, outcome := Outcome())
+    _build(context, [each for each in wanted if not each.recipe.inductors_tools], outcome)
+    triton.compiler.make_backend(triton.runtime.driver.active.get_current_target()).hash()
+    inductor_pool.choose_tools()  # after that hash, as in a program; there is no way back
+    _build(context, [each for each in wanted if each.recipe.inductors_tools], outcome)
+    return outcome
