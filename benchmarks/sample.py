@@ -122,10 +122,12 @@ def zero_new_buffers() -> None:
 
 def build_ahead() -> dict[str, Any]:
     """Runs `inductor-dedup warm` in a new process, on the kernel libraries that this one uses."""
-    modules = [name for name in sys.modules if name.startswith(("fla.", "liger_kernel.ops"))]
+    libraries = ("fla.ops", "fla.modules", "liger_kernel.ops", "workloads.synthetic")
+    modules = [name for name in libraries if name in sys.modules]
     code = "from inductor_dedup import cli, testing; testing.enable(); cli.main()"
     start = time.perf_counter()
-    printed = subprocess.check_output([sys.executable, "-c", code, "warm", "--json", *modules])
+    command = [sys.executable, "-c", code, "warm", "--json", *modules]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parent)
     return {**json.loads(printed[printed.index(b"{") :]), "seconds": time.perf_counter() - start}
 
 

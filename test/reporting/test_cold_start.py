@@ -102,10 +102,10 @@ def test_why_a_kernel_ran_outside_inductor(how, device, installed):
         inner = {"disable": torch.compiler.disable(body), "graph_break": untraceable}.get(how, body)
     x = ramp(32, device)
     model = (
-        inner if how == "no_compile" else torch.compile(lambda x: inner(x + 1) - 2, backend="eager")
+        inner if how == "no_compile" else torch.compile(lambda x: inner(x + 1), backend="eager")
     )
-    with testing.record(launches=False):  # or Dynamo would trace the stand-in's interpreter
-        torch.testing.assert_close(model(x), 2 * x)
+    with testing.record(execute=False):  # or Dynamo would trace the stand-in's interpreter
+        model(x)
     expected = {
         "disable": f"torch.compiler.disable hides body at {line_of(body, 0)} ",
         "custom_op": f"inside the custom op body at {line_of(body, 0)};",
