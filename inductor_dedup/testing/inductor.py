@@ -47,6 +47,10 @@ def _answer_for_cuda() -> None:
     features.has_triton_stable_tma_api = returns(True)
     features.has_triton_tensor_descriptor_host_tma = returns(True)
     find("torch:_C")._cuda_getCurrentRawStream = returns(0)
+    # On torch 2.9 the method, unlike the op, asks the driver to select a fake tensor's device.
+    find("torch._subclasses:FakeTensor").copy_ = lambda *args, **kwargs: (
+        torch.ops.aten.copy_.default(*args, **kwargs)
+    )
     guards = find("torch:_C._dynamo.guards")
     guards._empty_strided_cuda = guards._empty_strided_cpu
 

@@ -84,16 +84,26 @@ def _patch_tensor(original: Any, tensor: Any, *args: Any) -> None:
     tensor.__index__ = lambda self: int(self.handle.data.item())
 
 
+def _attribute_of_value(constant: Any, name: str) -> Any:
+    """The compiler looks through a constexpr, to a named tuple's field say."""
+    if name == "value" or name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(constant.value, name)
+
+
 @contextlib.contextmanager
 def _interpreting() -> Iterator[None]:
     """Make jit functions callable; afterwards undo that and whatever the interpreter patched."""
     owners = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base)
-    saved = [(owner, dict(vars(owner))) for owner in (*owners, libdevice, JITFunction, interpreter)]
+    ours = (libdevice, JITFunction, interpreter, tl.constexpr)
+    saved = [(owner, dict(vars(owner))) for owner in (*owners, *ours)]
     interpreter._patch_lang_tensor = functools.partial(
         _patch_tensor, interpreter._patch_lang_tensor
     )
     JITFunction.__call__ = lambda self, *a, **k: _interpretable(self.fn)(*a, **k)
     JITFunction.__get__ = lambda self, x, _=None: self if x is None else functools.partial(self, x)
+    tl.constexpr.__getattr__ = _attribute_of_value
+    tl.constexpr.__call__ = lambda self, *a, **k: self.value(*a, **k)
     for name, _ in inspect.getmembers(libdevice, inspect.isfunction):
         setattr(libdevice, name, functools.partial(_libdevice, name))
     try:
@@ -120,7 +130,8 @@ class Launcher:
         if path in self._src.constants:
             return tl.core._unwrap_if_constexpr(self._src.constants[path])
         if isinstance(kind, tuple):
-            return tuple(self._argument((*path, i), k, value[i]) for i, k in enumerate(kind))
+            items = [self._argument((*path, i), k, value[i]) for i, k in enumerate(kind)]
+            return getattr(type(kind), "_make", tuple)(items)
         if kind == "constexpr" or kind.startswith("tensordesc"):
             return value
         where = f"{self._name}: {self._src.fn.arg_names[path[0]]} was compiled"
