@@ -10,7 +10,13 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from .errors import FallbackWarning, MissingRecordError, SettingsError, UnsupportedTorchError
+from .errors import (
+    FallbackWarning,
+    MiscompileWarning,
+    MissingRecordError,
+    SettingsError,
+    UnsupportedTorchError,
+)
 from .reporting.ledger import Ledger
 from .reporting.reports import BinaryReport, KernelReport, Report
 from .settings import Settings
@@ -24,6 +30,7 @@ __all__ = [
     "BinaryReport",
     "FallbackWarning",
     "KernelReport",
+    "MiscompileWarning",
     "MissingRecordError",
     "Report",
     "SettingsError",

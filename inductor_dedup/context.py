@@ -15,7 +15,10 @@ from .support.memo import Memo
 
 if TYPE_CHECKING:
     from .building.compiled import CompiledBuilds
+    from .mends.names import CompleteDefinitions
+    from .mends.stale_ops import OpLaunches
     from .reporting.observer import Observer
+    from .tracing.analysis import AnalysisMemo
     from .tracing.grids import Grids
     from .tuning.chooser import Chooser
 
@@ -29,8 +32,15 @@ class Attached:
     grids: Grids | None = None
     shapes: Callable[[], None] | None = None
     gc: Callable[[Any], AbstractContextManager[None]] | None = None
+    analyse: AnalysisMemo | None = None
     tune: Chooser | None = None
     compile: CompiledBuilds | None = None
+    views: Callable[[], AbstractContextManager[None]] | None = None
+    names: CompleteDefinitions | None = None
+    scalars: Callable[[Any], AbstractContextManager[None]] | None = None
+    op_keys: OpLaunches | None = None
+    launches: Callable[..., tuple[Any, Any]] | None = None
+    hazards: Callable[[Any], None] | None = None
 
 
 @dataclass

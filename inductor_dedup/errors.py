@@ -13,5 +13,9 @@ class MissingRecordError(RuntimeError):
     """``records="pin"`` is set, and the store has no winner for a kernel."""
 
 
+class MiscompileWarning(RuntimeWarning):
+    """A compiled graph will not do what eager Triton does, and we cannot correct it."""
+
+
 class FallbackWarning(RuntimeWarning):
     """A stage has left its work to stock PyTorch."""

@@ -1,4 +1,4 @@
-"""The two moments that several stages act at: a traced launch, and the compile of a graph."""
+"""The moments that several stages act at: a traced launch, a kernel's text, a graph's compile."""
 
 from __future__ import annotations
 
@@ -24,6 +24,10 @@ def wrap_launches(context: Context, patches: Patches) -> None:
                     stages.compile.start_workers(tx)
                 if stages.shapes:
                     stages.shapes()
+                if stages.hazards:
+                    stages.hazards(variable.kernel)
+                if stages.launches:
+                    args, kwargs = stages.launches(variable.kernel, args, kwargs, tx)
             if stages.grids:
                 stack.enter_context(stages.grids.one_launch())
             if "define" in context.active:  # whatever the flag says: `options=` may yet turn it on
@@ -32,6 +36,26 @@ def wrap_launches(context: Context, patches: Patches) -> None:
 
     path = "torch._higher_order_ops.triton_kernel_wrap:TritonHOPifier.call_triton_kernel"
     patches.wrap(path, launch, "self", "variable", "args", "kwargs", "tx")
+
+
+def wrap_kernel_texts(context: Context, patches: Patches) -> None:
+    """Act each time that torch asks for a kernel's text with that of its helpers and globals."""
+    stages = context.attached
+
+    def text(original: Any, kernel: Any, *more: Any, **named: Any) -> Any:
+        epilogue = next(iter((*more, *named.values())), None)
+
+        def stock() -> Any:
+            if stages.analyse and not epilogue:
+                return stages.analyse.closure(kernel, lambda: original(kernel))
+            return original(kernel, *more, **named)
+
+        if stages.names and context.enabled():
+            return stages.names.text(kernel, epilogue[1] if epilogue else None, stock)
+        return stock()
+
+    name = "user_defined_triton_kernel_transitive_closure_source_code"
+    patches.wrap(f"torch._inductor.codegen.wrapper:{name}", text, "kernel")
 
 
 def wrap_compiles(
@@ -45,6 +69,8 @@ def wrap_compiles(
             # Given options, stock applies them and calls itself again.
             if stages.gc and args and not kwargs.get("config_patches"):
                 stack.enter_context(stages.gc(args[0]))
+            if stages.views:
+                stack.enter_context(stages.views())
             stack.enter_context(stages.report.publishing_afterwards())
             stack.enter_context(using_tree())
             stack.enter_context(keys.checking_hits())

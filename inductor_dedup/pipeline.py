@@ -6,7 +6,7 @@ the first two: at the definition to start early, and at the load to be up to dat
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from .building import loading
@@ -35,7 +35,11 @@ class Pipeline:
 
     def define(self, call: wrapper_calls.DefineCall) -> Any:
         """Inductor is writing a call site, and needs a definition for it to refer to."""
-        with self._ledger.timing("define"):
+        with self._ledger.timing("define"), ExitStack() as mends:
+            if self._stages.names:
+                mends.enter_context(self._stages.names.defining(call.site.arguments))
+            if self._stages.scalars:
+                mends.enter_context(self._stages.scalars(call.site))
             return self._definer.define(call, self._start_early)
 
     def _start_early(self, kernel: KernelText) -> bool:

@@ -23,13 +23,14 @@ class Stage(NamedTuple):
 _TRACED, _DEFINED = ("launch_hook",), ("launch_hook", "define")
 TABLE = (  # in the order of attaching
     Stage("launch_hook", "hooks:wrap_launches", public=False),
+    Stage("text_hook", "hooks:wrap_kernel_texts", public=False),
     Stage("cdiv", "tracing.grids:fold_helpers"),
     Stage("grids", "tracing.grids:Grids", _TRACED),
     Stage("shapes", "backports.dynamic_shapes:attach", _TRACED),
     Stage("gc", "backports.full_collections:attach"),
     Stage("aot_key", "caches.pieces:attach"),
     Stage("decompose", "tracing.decomposition:attach"),
-    Stage("analyse", "tracing.analysis:AnalysisMemo"),
+    Stage("analyse", "tracing.analysis:AnalysisMemo", ("text_hook",)),
     Stage("define", "pipeline:Pipeline", _TRACED, changes_output=True),
     Stage("tune", "tuning.chooser:Chooser", _DEFINED),
     Stage("compile", "building.compiled:CompiledBuilds", _DEFINED),

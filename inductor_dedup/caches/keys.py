@@ -71,6 +71,11 @@ def attach(context: Context, patches: Patches) -> None:
         with context.faults.catching("keys"):
             facts = _facts(graphs.launched_kernels(gm), authored=False)
             facts += _facts(graphs.kernels_inside_ops(gm), authored=True)
+            if context.attached.op_keys:
+                if (launches := context.attached.op_keys.launches(gm)) is None:
+                    return uuid.uuid4().hex
+                facts += _facts([kernel for kernel, _ in launches], authored=False)
+                facts += [whole for _, whole in launches]
             # A Python wrapper finds its winners as it loads; a cached C++ one would keep its own.
             records = context.settings.record_mode if inductor_config.wraps_in_cpp() else "use"
             if not facts or records in ("use", "pin"):

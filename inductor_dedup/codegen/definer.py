@@ -49,6 +49,8 @@ class Definer:
             return call.stock()
         if draft is None:
             return call.use(None)
+        if names := self._context.attached.names:
+            draft.rename(names.usable_name(draft.name))
 
         identity: Hashable = object()
         kernel = None
@@ -81,7 +83,7 @@ class Definer:
             options=site.options(draft.triton_meta),
             launch=site.launch(draft.triton_meta),
             tuned_for=site.tuned_for(self._rule),
-            text=digest(text_edits.without_name(draft.text, draft.name)),
+            text=digest(text_edits.renamed(draft.text, draft.name, "")),
         )
 
     def _tuning_key(self, site: Site, definition: Definition, device: str) -> TuningKey | None:

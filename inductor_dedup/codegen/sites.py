@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -61,6 +61,9 @@ class Site:
     arguments: dict[str, Any]
     traced: Any  # the side table's kernel for this site, which may be an autotuner; or None
     mutated: frozenset[str]  # the names of the buffers that this launch writes
+    symbolic_floats: frozenset[str]  # the parameters that are given one
+    # For a scalar whose annotation sets its type, the type of its value, as tuning keys have it.
+    inferred_types: dict[str, str] = field(default_factory=dict)
 
     @functools.cached_property
     def source(self) -> Source:
@@ -145,7 +148,8 @@ class Site:
         for index, name in enumerate(self.arguments["kernel"].arg_names):
             if name not in fields and meta["signature"].get(name, "constexpr") != "constexpr":
                 divisors = (f"/{value}" for _, value in attributes.get((index,), ()))
-                fields[name] = str(meta["signature"][name]) + "".join(divisors)
+                kind = self.inferred_types.get(name, meta["signature"][name])
+                fields[name] = str(kind) + "".join(divisors)
         return tuple(sorted(fields.items()))
 
     def options(self, meta: dict[str, Any]) -> Fields:

@@ -35,10 +35,10 @@ def check(text: str, name: str) -> None:
         raise UnsupportedTorchError(f"the text emitted for {name} has an unknown layout")
 
 
-def without_name(text: str, name: str) -> str:
-    """``text`` with the name that Inductor chose blanked, in the places where it put it."""
+def renamed(text: str, name: str, new: str) -> str:
+    """``text`` with ``new`` for the name that Inductor chose, in the places where it put it."""
     for place in (_name_entry(name), f"async_compile.triton({name!r}", f"\ndef {name}("):
-        text = text.replace(place, place.replace(name, ""), 1)
+        text = text.replace(place, place.replace(name, new), 1)
     return text
 
 

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
+import torch
+
 from ..errors import UnsupportedTorchError
 from ..mends.reset_arguments import as_stock_reads
 from ..support.faults import CatchFaults
@@ -35,7 +37,7 @@ _AS_CODE, _AS_STRING = "emit_triton_kernel_definition", "define_kernel"
 _ATTRIBUTE = "_inductor_dedup_module"
 
 _node: contextvars.ContextVar[Any] = contextvars.ContextVar(
-    "node", default=(None, None, frozenset())
+    "node", default=(None, None, frozenset(), frozenset())
 )
 
 
@@ -64,6 +66,14 @@ class Draft:
     @text.setter
     def text(self, text: str) -> None:
         self.args[2 if self.method == _AS_CODE else 1] = text
+
+    def rename(self, new: str) -> None:
+        """Bind the definition to another name in the module."""
+        old, triton_meta, *inductor_meta = self.cache_entry
+        self.text = text_edits.renamed(self.text, old, new)
+        self.args = [new if argument == old else argument for argument in self.args]
+        renamed = ({**meta, "kernel_name": new} for meta in inductor_meta)
+        self.cache_entry = (new, triton_meta, *renamed)
 
     def entry_and_source(self) -> tuple[str, str]:
         """What ``AsyncCompile.triton`` will be called with."""
@@ -198,6 +208,13 @@ def _binder() -> Callable[..., dict[str, Any]]:
     return bind
 
 
+def _symbolic_floats(node: Any) -> frozenset[str]:
+    """The parameters that were traced with a ``SymFloat``. Its expression does not always tell."""
+    arguments = node.fx_node.kwargs.get("kwargs", {}).items()
+    values = ((name, getattr(given, "meta", {}).get("val")) for name, given in arguments)
+    return frozenset(name for name, value in values if isinstance(value, torch.SymFloat))
+
+
 def intercept(
     patches: Patches,
     define: Callable[[DefineCall], Any],
@@ -214,15 +231,15 @@ def intercept(
         with catch_faults():
             outputs = getattr(node, "mutation_outputs", ())  # none yet, while it is being made
             mutated = frozenset(name for out in outputs for name in out.get_mutation_names())
-            _node.set((node.kernel_idx, id(answer[1]), mutated))
+            _node.set((node.kernel_idx, id(answer[1]), mutated, _symbolic_floats(node)))
         return answer
 
     def call_for(original: Any, *args: Any, **kwargs: Any) -> DefineCall:
         arguments = bind(*args, **kwargs)
         wrapper = arguments.pop("self")
-        index, configs, mutated = _node.get()
+        index, configs, mutated, floats = _node.get()
         traced = side_table.get_kernel(index) if configs == id(arguments["configs"]) else None
-        return DefineCall(original, wrapper, Site(arguments, traced, mutated))
+        return DefineCall(original, wrapper, Site(arguments, traced, mutated, floats))
 
     def defining(original: Any, *args: Any, **kwargs: Any) -> Any:
         call = None

@@ -45,7 +45,8 @@ class _Names:
     imports: bool
 
 
-def _dotted_names(node: ast.AST) -> Iterator[tuple[str, ...]]:
+def dotted_names(node: ast.AST) -> Iterator[tuple[str, ...]]:
+    """Each name under ``node`` with the attributes taken from it, such as ``("tl", "load")``."""
     attributes: list[str] = []
     while isinstance(node, ast.Attribute):
         attributes.insert(0, node.attr)
@@ -54,7 +55,7 @@ def _dotted_names(node: ast.AST) -> Iterator[tuple[str, ...]]:
         yield (node.id, *attributes)
     else:
         for child in ast.iter_child_nodes(node):
-            yield from _dotted_names(child)
+            yield from dotted_names(child)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -63,8 +64,8 @@ def _names_in(text: str) -> _Names:
     function = ast.parse(text).body[0]
     assert isinstance(function, ast.FunctionDef)
     parameters = {n.arg for n in ast.walk(function.args) if isinstance(n, ast.arg)}
-    in_body = (name for statement in function.body for name in _dotted_names(statement))
-    reads = [name for default in function.args.defaults for name in _dotted_names(default)]
+    in_body = (name for statement in function.body for name in dotted_names(statement))
+    reads = [name for default in function.args.defaults for name in dotted_names(default)]
     reads += [name for name in in_body if name[0] not in parameters]
     nodes = list(ast.walk(function))
     stores = (n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))

@@ -54,6 +54,7 @@ class Ledger:
         self._rows: dict[tuple[Source, bool], _Row] = {}
         self._graphs: Counter[str] = Counter()
         self._fallbacks: dict[str, str] = {}
+        self._hazards: dict[str, str] = {}
         self._seconds: dict[str, float] = {}
         self.changes = 0  # grows whenever a kernel's row does
 
@@ -110,6 +111,11 @@ class Ledger:
         with self._lock:
             self._fallbacks.setdefault(stage, why)
 
+    def hazard(self, kernel: str, cause: str) -> None:
+        """Note a kernel that may be miscompiled."""
+        with self._lock:
+            self._hazards.setdefault(kernel, cause)
+
     def report(self, stages: dict[str, str], *, clear: bool) -> Report:
         """A snapshot, given the present state of each stage."""
         with self._lock:
@@ -120,6 +126,7 @@ class Ledger:
                 seconds={s: self._seconds[s] for s in _TIMED if s in self._seconds},
                 stages=stages,
                 fallbacks=self._fallbacks,
+                hazards=dict(self._hazards),
             )
             # A stage that is still left to stock keeps its reason.
             self._fallbacks = {
@@ -131,6 +138,7 @@ class Ledger:
                 self._rows.clear()
                 self._graphs.clear()
                 self._seconds.clear()
+                self._hazards.clear()
             return report
 
 

@@ -94,6 +94,7 @@ class Report:
     seconds: dict[str, float]  # by stage, spent on user kernels in this process
     stages: dict[str, str]  # name: "on", "off", "stock" or "needless"; empty if not installed
     fallbacks: dict[str, str]  # name: why it fell back to stock
+    hazards: dict[str, str] = field(default_factory=dict)  # kernel: why it may be miscompiled
 
     def to_dict(self) -> dict[str, Any]:
         """Plain dicts, lists, strings and numbers."""
@@ -134,6 +135,7 @@ class Report:
             graphs = "1 graph" if count == 1 else f"{count} graphs"
             notes.append(f"{graphs} came from Inductor's cache, with nothing to define.")
         notes += [f"{stage} fell back to stock: {why}" for stage, why in self.fallbacks.items()]
+        notes += [f"{kernel} may be miscompiled: {why}" for kernel, why in self.hazards.items()]
         if not self.stages:
             notes.append("inductor_dedup is not installed.")
         elif off := [stage for stage, state in self.stages.items() if state == "off"]:

@@ -7,7 +7,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 
-from ..errors import FallbackWarning
+from ..errors import FallbackWarning, MiscompileWarning
 from ..reporting.ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,13 @@ class Faults:
         if (about := about or topic) not in self._warned:
             self._warned.add(about)
             warnings.warn(f"inductor_dedup: {message}", FallbackWarning, stacklevel=2)
+
+    def cannot_mend(self, kernel: str, cause: str) -> None:
+        """Tell the user that ``kernel`` may give other results than in eager mode."""
+        self._ledger.hazard(kernel, cause)
+        if (message := f"inductor_dedup: {kernel} may be miscompiled: {cause}") not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, MiscompileWarning, stacklevel=2)
 
     @contextlib.contextmanager
     def catching(self, stage: str) -> Iterator[None]:

@@ -28,7 +28,6 @@ class AnalysisMemo:
         self._answers: Memo[Any] = context.memo()
         self._closures: Memo[str] = context.memo()
         analysis_calls.intercept_analysis(patches, self._analyse)
-        analysis_calls.intercept_closure(patches, self._closure)
 
     def _analyse(self, call: analysis_calls.AnalysisCall) -> Any:
         if not self._context.enabled():
@@ -53,7 +52,8 @@ class AnalysisMemo:
                 self._answers.put(key, copy.deepcopy(answer))
         return answer
 
-    def _closure(self, kernel: Any, stock: Callable[[], str]) -> str:
+    def closure(self, kernel: Any, stock: Callable[[], str]) -> str:
+        """What ``stock()`` gives for the text of ``kernel`` with its helpers'."""
         source = None
         if self._context.enabled():
             with self._catch_faults():

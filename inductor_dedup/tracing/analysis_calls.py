@@ -1,8 +1,4 @@
-"""Intercepts two questions that torch asks about a kernel at every call site.
-
-The *mutation analysis* builds its IR to see which pointers it writes. The *closure* is its text
-together with that of its helpers.
-"""
+"""Intercepts the mutation analysis, which builds a kernel's IR to see which pointers it writes."""
 
 from __future__ import annotations
 
@@ -22,9 +18,6 @@ from ..support.scoping import scoped
 from .declarations import jit_function
 
 _MODULE = "torch._higher_order_ops.triton_kernel_wrap"
-_CLOSURE = (
-    "torch._inductor.codegen.wrapper:user_defined_triton_kernel_transitive_closure_source_code"
-)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, sympy.Expr)
 _warnings: contextvars.ContextVar[list[object]] = contextvars.ContextVar("warnings")
 
@@ -109,14 +102,3 @@ def intercept_analysis(patches: Patches, answer: Callable[[AnalysisCall], Any]) 
 
     patches.wrap(f"{_MODULE}:{name}", identify, "kernel", "kwargs", "tma_descriptor_metadata")
     patches.wrap(f"{_MODULE}:log.warning", warning)
-
-
-def intercept_closure(patches: Patches, answer: Callable[[Any, Callable[[], str]], str]) -> None:
-    """Have ``answer(kernel, stock)`` serve requests for a kernel's text with its helpers'."""
-
-    def closure(original: Any, kernel: Any, *more: Any, **named: Any) -> Any:
-        if any(value is not None for value in (*more, *named.values())):  # a fused epilogue
-            return original(kernel, *more, **named)
-        return answer(kernel, lambda: original(kernel))
-
-    patches.wrap(_CLOSURE, closure, "kernel")

@@ -67,6 +67,13 @@ def _kernels_reached_by(body: Any) -> Iterator[Any]:
                 values += _named_by(value)
 
 
+def triton_op_name(target: Any) -> str | None:
+    """The name of the ``triton_op`` that a node calls, if it calls one."""
+    name = getattr(target, "_qualified_op_name", None) or getattr(target, "_name", None)
+    known = find("torch._library.triton:triton_ops_to_kernels")
+    return name if isinstance(name, str) and name in known else None
+
+
 def kernels_inside_ops(gm: Any) -> list[Any]:
     """The kernels inside the ``triton_op`` calls of ``gm``, which AOTAutograd has yet to open.
 
@@ -76,8 +83,7 @@ def kernels_inside_ops(gm: Any) -> list[Any]:
     definitions = find("torch._library.custom_ops:OPDEFS")
     kernels = []
     for target in dict.fromkeys(node.target for node in nodes_of(gm)):
-        name = getattr(target, "_qualified_op_name", None) or getattr(target, "_name", None)
-        if isinstance(name, str) and name in known:
+        if name := triton_op_name(target):
             body = getattr(definitions.get(name), "_abstract_fn", None)
             kernels += [*known[name], *_kernels_reached_by(body)]
     return kernels

@@ -48,6 +48,7 @@ def test_json(device, installed):
         "eager": False,
     }
     assert set(data.pop("stages").values()) - {"needless"} == {"on"}
+    assert data.pop("hazards") == {}
     assert data == {"version": 1, "graphs_compiled": 2, "graphs_from_cache": 0, "fallbacks": {}}
 
 

@@ -108,7 +108,7 @@ def test_a_rebinding_is_noticed(through, installed):
         assert written(analyse(kernel)) == ["right"]
     assert seen.analyses == 2
     ours = closure(kernel)
-    inductor_dedup.uninstall()
+    inductor_dedup.install(disable="analyse")
     assert ours == closure(kernel)
 
 
