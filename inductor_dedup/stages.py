@@ -36,6 +36,7 @@ TABLE = (  # in the order of attaching
     Stage("compile", "building.compiled:CompiledBuilds", _DEFINED),
     Stage("timing", "tuning.first_launch:allow_brief_benchmarks"),
     Stage("eager", "tuning.eager:EagerTuner"),
+    Stage("views", "mends.views:attach", changes_output=True),
 )
 STAGES = tuple(stage.name for stage in TABLE if stage.public)
 TRACE_STAGES = ("cdiv", "grids", "shapes", "gc", "aot_key", "decompose")  # `trace`, in `disable`
