@@ -37,6 +37,8 @@ TABLE = (  # in the order of attaching
     Stage("timing", "tuning.first_launch:allow_brief_benchmarks"),
     Stage("eager", "tuning.eager:EagerTuner"),
     Stage("views", "mends.views:attach", changes_output=True),
+    Stage("launches", "mends.launches:attach", _TRACED),
+    Stage("hazards", "mends.skipped_python:attach", _TRACED),
 )
 STAGES = tuple(stage.name for stage in TABLE if stage.public)
 TRACE_STAGES = ("cdiv", "grids", "shapes", "gc", "aot_key", "decompose")  # `trace`, in `disable`

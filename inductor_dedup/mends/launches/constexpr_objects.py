@@ -1,0 +1,34 @@
+"""Lets a launch pass a ``tl.constexpr`` object for a constexpr parameter.
+
+Before torch 2.13, Dynamo refuses one. Later it takes the value but puts no guard on it, and fails
+on one that the traced code has made. No release up to 2.16 makes this needless.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import triton.language as tl
+
+from ...support.patching import find
+from ...tracing.declarations import jit_function
+
+
+def unwrapped(kernel: Any, args: Any, kwargs: Any, tx: Any) -> tuple[Any, Any]:
+    """Dynamo's variables for a launch's arguments, each taken out of its ``tl.constexpr``."""
+    variables = find("torch._dynamo:variables")
+
+    def plain(argument: Any) -> Any:
+        is_object = isinstance(variable := argument.realize(), variables.UserDefinedObjectVariable)
+        if not (is_object and type(variable.value) is tl.constexpr):
+            return argument
+        # Read as the user's code would, so that Dynamo guards on the value.
+        read, name = (variables.VariableTracker.build(tx, each) for each in (getattr, "value"))
+        return read.call_function(tx, [variable, name], {})
+
+    parameters = jit_function(kernel).params
+    places = {place for p in parameters if p.is_constexpr for place in (p.num, p.name)}
+    return (
+        [plain(given) if index in places else given for index, given in enumerate(args)],
+        {name: plain(given) if name in places else given for name, given in kwargs.items()},
+    )
