@@ -37,6 +37,7 @@ TABLE = (  # in the order of attaching
     Stage("timing", "tuning.first_launch:allow_brief_benchmarks"),
     Stage("eager", "tuning.eager:EagerTuner"),
     Stage("views", "mends.views:attach", changes_output=True),
+    Stage("names", "mends.names:CompleteDefinitions", (*_DEFINED, "text_hook"), True),
     Stage("launches", "mends.launches:attach", _TRACED),
     Stage("hazards", "mends.skipped_python:attach", _TRACED),
 )

@@ -1,0 +1,71 @@
+"""Says what each name in a ``triton.jit`` function stands for, as eager Triton resolves it."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...fingerprint.source import dotted_names
+
+
+class Read(NamedTuple):
+    """A name that a function takes from outside, and the attributes that it then takes from it."""
+
+    name: str
+    value: Any
+    attributes: tuple[str, ...]
+
+
+def is_library(module: object) -> bool:
+    """Whether ``module`` names a module that any process which runs the kernel can import."""
+    package = module.partition(".")[0] if isinstance(module, str) else None
+    return package in ("triton", "torch") or package in sys.stdlib_module_names
+
+
+def is_users_module(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and not is_library(value.__name__)
+
+
+def parse(text: str) -> ast.FunctionDef:
+    """The definition in a jit function's ``src``."""
+    definition = ast.parse(text).body[0]
+    assert isinstance(definition, ast.FunctionDef)
+    return definition
+
+
+def parameters_of(definition: ast.FunctionDef) -> list[ast.arg]:
+    return [node for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
+
+
+def _scope_of(function: Any) -> dict[str, Any]:
+    scope = dict(function.fn.__globals__)
+    for name, cell in zip(function.fn.__code__.co_freevars, function.fn.__closure__ or ()):  # noqa: B905
+        with contextlib.suppress(ValueError):  # not assigned yet
+            scope[name] = cell.cell_contents
+    return scope
+
+
+def reads_of(function: Any, definition: ast.FunctionDef) -> Iterator[Read]:
+    """The globals and closure variables that the body of ``definition`` reads.
+
+    A name that it also assigns counts only if Triton would fall back to the global before that.
+    """
+    scope, parameters = _scope_of(function), {each.arg for each in parameters_of(definition)}
+    nodes = (node for node in ast.walk(definition) if isinstance(node, ast.Name))
+    assigned = {node.id for node in nodes if isinstance(node.ctx, ast.Store)}
+    dotted = (name for statement in definition.body for name in dotted_names(statement))
+    for name, *attributes in dict.fromkeys(dotted):
+        is_outside = name in scope and name not in parameters
+        if is_outside and (name not in assigned or _is_read_first(name, definition)):
+            yield Read(name, scope[name], tuple(attributes))
+
+
+def _is_read_first(name: str, definition: ast.FunctionDef) -> bool:
+    """Whether the first statement that mentions ``name`` reads it, as ``n = n + 1`` does."""
+    uses = [n for n in ast.walk(definition) if isinstance(n, ast.Name) and n.id == name]
+    first = min(use.lineno for use in uses)
+    return any(use.lineno == first and isinstance(use.ctx, ast.Load) for use in uses)
