@@ -70,7 +70,7 @@ def comparable(code):
 def test_reused_kernels_give_the_cpp_that_stock_gives(way, generate, device):
     stock = comparable(generate(way, Model(copied=False))[0])
     start_cold()
-    inductor_dedup.install(strict=True)
+    inductor_dedup.install(strict=True, disable="scalars")  # some releases pass a double
     run_tuned(FIRST, ramp(100, device), renumbered=True)
     code, seen = generate(way, Model(copied=True), block=64)
     assert (seen.built("scale"), seen.benchmarks) == (0, [])
