@@ -39,6 +39,7 @@ TABLE = (  # in the order of attaching
     Stage("views", "mends.views:attach", changes_output=True),
     Stage("names", "mends.names:CompleteDefinitions", (*_DEFINED, "text_hook"), True),
     Stage("scalars", "mends.scalars:attach", _DEFINED, changes_output=True),
+    Stage("op_keys", "mends.stale_ops:OpLaunches"),
     Stage("launches", "mends.launches:attach", _TRACED),
     Stage("hazards", "mends.skipped_python:attach", _TRACED),
 )
