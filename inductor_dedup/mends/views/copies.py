@@ -1,12 +1,12 @@
 """Keeps a copy of a graph's input that was taken before a kernel overwrites that input.
 
 Inductor drops copies as no-ops, so whatever uses one later, such as the backward graph or another
-input that it is stored in, sees the new values. Needless from torch 2.15.
+input that it is stored in, sees the new values. Torch 2.15 keeps the copy, but its backward graph
+may still make it again from the input. No release up to 2.16 makes this needless.
 """
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch
@@ -23,8 +23,6 @@ def _hidden() -> None:
 
 def keep_copies_of_inputs(context: Context, patches: Patches) -> None:
     """Hide such copies from the pass that removes no-ops."""
-    if "mutated_storages" in inspect.getsource(find(f"{_PASSES}:remove_noop_ops")):
-        return
     functional = find("torch._higher_order_ops.triton_kernel_wrap:triton_kernel_wrapper_functional")
     must_save = find("torch.utils.checkpoint:CheckpointPolicy.MUST_SAVE")
     no_ops = find(f"{_PASSES}:noop_registry")
