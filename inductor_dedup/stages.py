@@ -24,18 +24,25 @@ _TRACED, _DEFINED = ("launch_hook",), ("launch_hook", "define")
 TABLE = (  # in the order of attaching
     Stage("launch_hook", "hooks:wrap_launches", public=False),
     Stage("phases", "reporting.phases:attach", public=False),
+    Stage("text_hook", "hooks:wrap_kernel_texts", public=False),
     Stage("cdiv", "tracing.grids:fold_helpers"),
     Stage("grids", "tracing.grids:Grids", _TRACED),
     Stage("shapes", "backports.dynamic_shapes:attach", _TRACED),
     Stage("gc", "backports.full_collections:attach"),
     Stage("aot_key", "caches.pieces:attach"),
     Stage("decompose", "tracing.decomposition:attach"),
-    Stage("analyse", "tracing.analysis:AnalysisMemo"),
+    Stage("analyse", "tracing.analysis:AnalysisMemo", ("text_hook",)),
     Stage("define", "pipeline:Pipeline", _TRACED, changes_output=True),
     Stage("tune", "tuning.chooser:Chooser", _DEFINED),
     Stage("compile", "building.compiled:CompiledBuilds", _DEFINED),
     Stage("timing", "tuning.first_launch:allow_brief_benchmarks"),
     Stage("eager", "tuning.eager:EagerTuner"),
+    Stage("views", "mends.views:attach", changes_output=True),
+    Stage("names", "mends.names:CompleteDefinitions", (*_DEFINED, "text_hook"), True),
+    Stage("scalars", "mends.scalars:attach", _DEFINED, changes_output=True),
+    Stage("op_keys", "mends.stale_ops:OpLaunches"),
+    Stage("launches", "mends.launches:attach", _TRACED),
+    Stage("hazards", "mends.skipped_python:attach", _TRACED),
 )
 STAGES = tuple(stage.name for stage in TABLE if stage.public)
 TRACE_STAGES = ("cdiv", "grids", "shapes", "gc", "aot_key", "decompose")  # `trace`, in `disable`

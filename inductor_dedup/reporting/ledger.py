@@ -57,6 +57,7 @@ class Ledger:
         self._avoided: Counter[str] = Counter()
         self._stages: Stopwatch[str] = Stopwatch()
         self.cold_start: Stopwatch[tuple[str, tuple[Source, bool] | None]] = Stopwatch()
+        self._hazards: dict[str, str] = {}
         self.changes = 0  # grows whenever a kernel's row does
 
     def _row(self, source: Source, eager: bool = False) -> _Row:
@@ -131,6 +132,11 @@ class Ledger:
         with self._lock:
             self._fallbacks.setdefault(stage, why)
 
+    def hazard(self, kernel: str, cause: str) -> None:
+        """Note a kernel that may be miscompiled."""
+        with self._lock:
+            self._hazards.setdefault(kernel, cause)
+
     def report(self, stages: dict[str, str], *, clear: bool) -> Report:
         """A snapshot, given the present state of each stage."""
         with self._lock:
@@ -149,6 +155,7 @@ class Ledger:
                 advice=dict(self._advice),
                 stages=stages,
                 fallbacks=self._fallbacks,
+                hazards=dict(self._hazards),
             )
             # A stage that is still left to stock keeps its reason.
             self._fallbacks = {
@@ -161,6 +168,7 @@ class Ledger:
                 self._graphs.clear()
                 self._avoided.clear()
                 self._advice.clear()
+                self._hazards.clear()
             return report
 
 

@@ -90,6 +90,7 @@ class Report:
     cold_start: dict[str, float] = field(default_factory=dict)  # seconds by part, which add up
     avoided: dict[str, int] = field(default_factory=dict)  # counts of work that was not needed
     advice: dict[str, str] = field(default_factory=dict)  # by topic
+    hazards: dict[str, str] = field(default_factory=dict)  # kernel: why it may be miscompiled
 
     def to_dict(self) -> dict[str, Any]:
         """Plain dicts, lists, strings and numbers."""

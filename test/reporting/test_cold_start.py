@@ -101,9 +101,7 @@ def test_why_a_kernel_ran_outside_inductor(how, device, installed):
     else:
         inner = {"disable": torch.compiler.disable(body), "graph_break": untraceable}.get(how, body)
     x = ramp(32, device)
-    model = (
-        inner if how == "no_compile" else torch.compile(lambda x: inner(x + 1), backend="eager")
-    )
+    model = inner if how == "no_compile" else torch.compile(lambda x: inner(x + 1), backend="eager")
     with testing.record(execute=False):  # or Dynamo would trace the stand-in's interpreter
         model(x)
     expected = {

@@ -75,6 +75,7 @@ def test_json(device, installed):
         "eager_because": None,
     }
     assert set(data.pop("stages").values()) - {"needless"} == {"on"}
+    assert data.pop("hazards") == {}
     assert data == {"version": 1, "graphs_compiled": 2, "graphs_from_cache": 0, "fallbacks": {}}
 
 
