@@ -12,12 +12,13 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime import driver
 
 from ..store.recipes import Recipe
-from ..support.patching import find
+from ..support.patching import exists, find
 from .compilations import Compilation
 
 # These name files or reach a command line, so a stored file has no say in them.
 _NOT_STORED = {"extern_libs", "ir_override", "ptx_options", "arch"}
 _DECORATORS = re.compile(r"@triton_heuristics\.user_autotune\(|@triton\.jit")
+_IMPORTS = "torch._inductor.codegen.triton:{}gen_common_triton_imports"  # a method from 2.10
 _CLOSURE = "user_defined_triton_kernel_transitive_closure_source_code"
 
 
@@ -43,7 +44,7 @@ def recipe_of(kernel: Any, winner: str, inductors_file: str | None = None) -> Re
 
 def _as_inductor_emits(function: Any, first_line: int, jit_line: int) -> Any:
     """A copy of a kernel on the lines that it has in Inductor's text, which Triton hashes."""
-    imports = find("torch._inductor.codegen.triton:TritonKernel.gen_common_triton_imports")()
+    imports = find(_IMPORTS.format("" if exists(_IMPORTS.format("")) else "TritonKernel."))()
     lines = str(imports).strip().split("\n")
     lines += [""] * (first_line - 1 - len(lines)) + ["@triton.jit"] + [""] * (jit_line - first_line)
     lines.append(find(f"torch._inductor.codegen.wrapper:{_CLOSURE}")(function))

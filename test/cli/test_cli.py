@@ -160,7 +160,8 @@ def test_clean_beside_a_running_compile(root, device, monkeypatch):
 
     monkeypatch.setattr(torch._inductor.graph.GraphLowering, "codegen", codegen)
     assert run_stored(device, shift=1).built("stored") == 0
-    assert [(o["compile_running"], len(o["removed"])) for o in outcomes] == [(True, 1)]
+    assert [o["compile_running"] for o in outcomes] == [True]
+    assert sorted(Path(path).suffix for path in outcomes[0]["removed"]) == [".json", ".recipe"]
 
 
 def test_doctor(cli, monkeypatch):
