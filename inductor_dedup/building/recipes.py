@@ -18,7 +18,7 @@ from .compilations import Compilation
 # These name files or reach a command line, so a stored file has no say in them.
 _NOT_STORED = {"extern_libs", "ir_override", "ptx_options", "arch"}
 _DECORATORS = re.compile(r"@triton_heuristics\.user_autotune\(|@triton\.jit")
-_IMPORTS = "torch._inductor.codegen.triton:{}gen_common_triton_imports"  # a method from 2.10
+_IMPORTS = "torch._inductor.codegen.triton:{}gen_common_triton_imports"  # a method from 2.11
 _CLOSURE = "user_defined_triton_kernel_transitive_closure_source_code"
 
 

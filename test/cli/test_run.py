@@ -114,17 +114,26 @@ def test_a_signal_arrives_once(send, tmp_path):
         assert process.wait(60) == 11
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-def test_the_report_outlives_the_program(number, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15)])
+def test_the_report_outlives_the_program(number, status, tmp_path):
     """SIGTERM ends Python with no exit handlers, as a crash does."""
-    write(tmp_path, TUNE, "tune(); print('ready', flush=True); import time; time.sleep(600)")
+    program = """
+        import time
+        try:
+            tune(); print("ready", flush=True); time.sleep(600)
+        except KeyboardInterrupt:
+            sys.exit(130)
+    """
+    write(tmp_path, TUNE, program)
     with start(tmp_path) as process:
         os.killpg(process.pid, number)
-        assert process.wait(60) == -number
+        assert process.wait(60) == status
     (kernel,) = json.loads((tmp_path / "report").read_text())["kernels"]
     assert (kernel["name"], kernel["tunings"], len(kernel["binaries"])) == ("scale", 1, 3)
 
 
+@pytest.mark.slow
 def test_torchrun(tmp_path):
     launcher = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2"]
     if not launcher[0].exists():
@@ -142,6 +151,7 @@ def test_torchrun(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_spawned_and_forked_children(tmp_path, device):
     method = "spawn" if device == "cuda" else "fork"
     program = f"""
@@ -162,6 +172,7 @@ def test_spawned_and_forked_children(tmp_path, device):
     assert [line[3:] for line in lines if line[:1] == ["scale"]] == [["3", "3"]]
 
 
+@pytest.mark.slow
 def test_run_reports_and_reaches_tlparse(tmp_path):
     check = 'assert "torch" not in sys.modules and __name__ == "__main__"'
     write(tmp_path, check, TUNE, "support.run_stored(device); tune(); sys.exit(7)")
