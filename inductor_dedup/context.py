@@ -31,7 +31,6 @@ class Attached:
     report: Observer
     grids: Grids | None = None
     shapes: Callable[[], None] | None = None
-    gc: Callable[[Any], AbstractContextManager[None]] | None = None
     analyse: AnalysisMemo | None = None
     tune: Chooser | None = None
     compile: CompiledBuilds | None = None

@@ -67,9 +67,6 @@ def wrap_compiles(
 
     def compile_graph(part: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         with stages.report.part(part), ExitStack() as stack:
-            # Given options, stock applies them and calls itself again.
-            if stages.gc and args and not kwargs.get("config_patches"):
-                stack.enter_context(stages.gc(args[0]))
             if stages.views:
                 stack.enter_context(stages.views())
             stack.enter_context(stages.report.publishing_afterwards())

@@ -53,7 +53,7 @@ def doctor(options: Namespace) -> int:
     off = "INDUCTOR_DEDUP_DISABLE names it or a stage it needs"
     reasons = {
         "off": off if settings.enabled else "INDUCTOR_DEDUP is off",
-        "needless": "this torch does the same itself",
+        "needless": "it has nothing to do on this torch",
     }
     stages = {
         name: {"state": value, "why": reasons.get(value, state.fallbacks.get(name))}

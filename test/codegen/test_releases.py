@@ -11,7 +11,7 @@ from inductor_dedup.stages import STAGES
 
 
 def test_every_stage_is_active_unless_torch_does_the_same(installed):
-    needless = [name for name, since in (("gc", (2, 15)), ("shapes", (2, 16))) if since <= TORCH]
+    needless = ["gc", "shapes"] if TORCH >= (2, 16) else ["gc"]
     expected = {**dict.fromkeys(STAGES, "on"), **dict.fromkeys(needless, "needless")}
     assert inductor_dedup.report().stages == expected
 
