@@ -224,6 +224,7 @@ def tune(n, timing=None):
 """
 
 
+@pytest.mark.slow
 def test_a_kernel_of_main_in_a_daemonic_child_of_a_process_with_workers(tmp_path, device):
     code = f"""{IN_MAIN}
 if {device == "cpu"}:  # a process that has used CUDA cannot fork one that does
@@ -235,6 +236,7 @@ child.join()
     assert set(python(code, folder=tmp_path).stdout.splitlines()) == {"[True, True, True] 3"}
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_tuning_ends_the_workers_and_keeps_what_was_finished(tmp_path):
     wait = "lambda *_: print('timing', flush=True) or sys.stdin.read()"
     (script := tmp_path / "script.py").write_text(

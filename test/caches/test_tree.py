@@ -103,6 +103,7 @@ def test_a_read_only_tree_still_gives_its_records(tmp_path, device, monkeypatch)
 
 
 @pytest.mark.parametrize("theirs", ["inductor", "triton", "inductor/fxgraph/ab"])
+@pytest.mark.slow
 def test_a_tree_with_another_users_folders_in_it_is_not_written_to(theirs, tmp_path):
     Tree(root := tmp_path / "tree").create()
     (root / theirs).mkdir(parents=True)

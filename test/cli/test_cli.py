@@ -176,6 +176,7 @@ def test_doctor(cli, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_doctor_gives_libraries_workers_and_the_cache(tmp_path):
     (info := tmp_path / "fla_core-0.6.2.dist-info").mkdir()
     (info / "METADATA").write_text("Name: fla-core\nVersion: 0.6.2\n")

@@ -40,6 +40,7 @@ def test_threads_install_compile_and_tune_at_once(device, no_cubins):
         torch.testing.assert_close(model(x), 2 * x)
 
 
+@pytest.mark.slow
 def test_a_child_forked_while_our_locks_are_held_compiles(tmp_path):
     code = f"""
         import os, signal, threading

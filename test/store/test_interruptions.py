@@ -56,6 +56,7 @@ def killed_at(step, action):
 
 
 @pytest.mark.parametrize("replacing", [False, True])
+@pytest.mark.slow
 def test_a_kill_at_any_line_of_a_store_write(replacing, root, device, tmp_path):
     run_tuned(BY_SIZE, ramp(100, device))
     ((_, old),) = Store(Tree(root), pytest.fail).all()
