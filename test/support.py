@@ -107,6 +107,17 @@ def prefer(block):
 
 
 @triton.jit
+def square(a, out, n, K: tl.constexpr):
+    """A 64x64 product, whose shared memory grows with `K` and `num_stages`."""
+    side, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    for start in range(0, n, K):
+        inner = start + tl.arange(0, K)
+        left = tl.load(a + side[:, None] * n + inner[None, :])
+        total = tl.dot(left, tl.load(a + side[None, :] * n + inner[:, None]), total)
+    tl.store(out + side[:, None] * 64 + side[None, :], total)
+
+
+@triton.jit
 def negate(x, out, BLOCK: tl.constexpr):
     tl.store(out + tl.arange(0, BLOCK), -tl.load(x + tl.arange(0, BLOCK)))
 

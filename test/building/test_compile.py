@@ -6,9 +6,8 @@ import threading
 import pytest
 import torch
 import triton
-import triton.language as tl
 from cases import blocks, launch, ramp, scale
-from support import python, run_sizes
+from support import python, run_sizes, square
 from torch._inductor import async_compile
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.compile_worker.subproc_pool import SubprocPool
@@ -139,20 +138,11 @@ def test_the_launcher_is_started_once_for_a_signature(
 
 def test_a_config_that_runs_out_of_resources_is_dropped(device, installed, workers):
     configs = [triton.Config({"K": k}, num_stages=stages) for k, stages in ((16, 1), (256, 8))]
-
-    @triton.autotune(configs, key=[])
-    @triton.jit
-    def square(a, out, n, K: tl.constexpr):
-        side, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
-        for start in range(0, n, K):
-            inner = start + tl.arange(0, K)
-            left = tl.load(a + side[:, None] * n + inner[None, :])
-            total = tl.dot(left, tl.load(a + side[None, :] * n + inner[:, None]), total)
-        tl.store(out + side[:, None] * 64 + side[None, :], total)
+    tuned = triton.autotune(configs, key=[])(square)
 
     def fn(a):
         out = a.new_empty(64, 64, dtype=torch.float32)
-        square[(1,)](a, out, 512)
+        tuned[(1,)](a, out, 512)
         return out
 
     with testing.record() as seen:

@@ -6,22 +6,11 @@ import warnings
 import pytest
 import torch
 import triton
-import triton.language as tl
 from cases import STATIC
-from support import restart
+from support import restart, square
 
 import inductor_dedup
 from inductor_dedup import FallbackWarning, testing
-
-
-@triton.jit
-def square(a, out, n, K: tl.constexpr):
-    side, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
-    for start in range(0, n, K):
-        inner = start + tl.arange(0, K)
-        left = tl.load(a + side[:, None] * n + inner[None, :])
-        total = tl.dot(left, tl.load(a + side[None, :] * n + inner[:, None]), total)
-    tl.store(out + side[:, None] * 64 + side[None, :], total)
 
 
 def run(device, stages, K):
