@@ -29,6 +29,7 @@ TABLE = (  # in the order of attaching
     Stage("grids", "tracing.grids:Grids", _TRACED),
     Stage("shapes", "backports.dynamic_shapes:attach", _TRACED),
     Stage("gc", None),
+    Stage("stack", "support.stack:attach"),
     Stage("aot_key", "caches.pieces:attach"),
     Stage("decompose", "tracing.decomposition:attach"),
     Stage("analyse", "tracing.analysis:AnalysisMemo", ("text_hook",)),

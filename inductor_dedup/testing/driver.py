@@ -75,7 +75,6 @@ class _Driver(CudaDriver):  # type: ignore[misc]
         self.get_current_stream = returns(0)
         self.get_device_capability = returns(CAPABILITY)
         self.get_current_target = returns(GPUTarget("cuda", 90, PROPERTIES.warp_size))
-        self.get_benchmarker = returns(run_once)
 
 
 @functools.cache
@@ -83,4 +82,5 @@ def activate() -> None:
     """Make this Triton's driver for the rest of the process."""
     for driver in (CudaDriver, triton.backends.backends["nvidia"].driver):
         driver.is_active = staticmethod(returns(True))
+    CudaDriver.get_benchmarker = returns(run_once)
     triton.runtime.driver.set_active(_Driver())

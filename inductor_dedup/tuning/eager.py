@@ -178,7 +178,7 @@ class EagerTuner:
     ) -> tuple[Fields, Timings]:
         """Time each config as its binary arrives, and record the winner."""
         configs, timings = list(tuning.configs), dict[Fields, Any]()
-        brief = "timing" in self._context.active and not tuning.has_own_benchmark
+        brief = "timing" in self._context.active and tuning.can_be_brief
         quick = search.budget(configs) < len(configs) and self._settings.search == "quick"
         seeds = self._winners.nearest(contest) if quick and contest else []
 
@@ -205,6 +205,7 @@ class EagerTuner:
                     progress.advance()
         self._context.ledger.avoid("configs", len(configs) - len(times))
         times = {config: times[config] for config in configs if config in times}
+        brief = brief and tuning.can_be_brief
         times = race.settle(times, measure) if brief else times
         winner = min(times, key=times.__getitem__ if brief else timings.__getitem__)
         if contest and times[winner] < math.inf:

@@ -14,7 +14,8 @@ import math
 import threading
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 from triton.runtime import _async_compile, autotuner, driver
@@ -24,6 +25,7 @@ from triton.runtime.jit import JITFunction
 from ..fingerprint import Fields, Source, source_of
 from ..support.faults import CatchFaults
 from ..support.patching import Patches, find
+from ..support.scoping import scoped
 
 Timings = dict[Fields, Any]
 """For each config, what ``do_bench`` gave: the median first, in milliseconds."""
@@ -38,6 +40,24 @@ def _identity(config: Any) -> Fields:
     return tuple(sorted((n, repr(v)) for n, v in values.items() if (n, v) != ("num_ctas", 1)))
 
 
+@dataclass
+class _Brief:
+    """A length for the driver's benchmark, which holds unless its caller names one."""
+
+    milliseconds: int
+    applied: bool = False
+
+    def run(self, benchmark: Any, kernel_call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not args and not {"warmup", "rep"} & kwargs.keys():
+            kwargs.update(warmup=self.milliseconds / 8, rep=self.milliseconds)
+            self.applied = True
+        with scoped(_brief, None):  # the kernel's hooks may tune other kernels
+            return benchmark(kernel_call, *args, **kwargs)
+
+
+_brief: ContextVar[_Brief | None] = ContextVar("brief", default=None)
+
+
 @dataclass(frozen=True)
 class EagerTuning:
     """A launch that stock is about to tune."""
@@ -48,6 +68,7 @@ class EagerTuning:
     kwargs: dict[str, Any]  # with the grid
     configs: dict[Fields, Any]  # those left after pruning
     stock_bench: Callable[..., Any]
+    _shortened: list[bool] = field(default_factory=list)  # each timing by the author's do_bench
 
     @classmethod
     def of(cls, variables: Mapping[str, Any], stock_bench: Any) -> EagerTuning | None:
@@ -77,10 +98,21 @@ class EagerTuning:
         return {**self.autotuner.nargs, **self.kwargs}
 
     @property
-    def has_own_benchmark(self) -> bool:
-        """Whether the author gave ``do_bench``, ``warmup`` or ``rep``."""
+    def _uses_default_benchmark(self) -> bool:
         tuner = self.autotuner
-        return tuner._do_bench is not None or tuner.do_bench is not driver.active.get_benchmarker()
+        return tuner._do_bench is None and tuner.do_bench is driver.active.get_benchmarker()
+
+    @property
+    def can_be_brief(self) -> bool:
+        """Whether the length of a timing is Triton's default, and not the author's choice.
+
+        That includes a ``do_bench`` which only wraps the driver's benchmark, as fla's does. Its
+        code says whether it may; its first call shows whether it does.
+        """
+        if self._uses_default_benchmark:
+            return True
+        code = getattr(self.autotuner.do_bench, "__code__", None)
+        return code is not None and "get_benchmarker" in code.co_names and all(self._shortened)
 
     def prepare(self, config: Fields) -> Callable[[], Any]:
         """Run a config's hook, which may shape its arguments. Returns the call that compiles it."""
@@ -102,10 +134,21 @@ class EagerTuning:
     def time(self, config: Fields, milliseconds: int | None) -> Any:
         """Stock's benchmark of one config, with all its hooks; shortened, if given a length."""
         tuner = self.autotuner
-        if milliseconds is not None:
-            tuner, lengths = copy.copy(tuner), {"warmup": milliseconds / 8, "rep": milliseconds}
-            tuner.do_bench = functools.partial(tuner.do_bench, **lengths)
         options = {**self.kwargs, "config": self.configs[config]}
+        if milliseconds is None or not self.can_be_brief:
+            return _users(self.stock_bench, tuner, *self.args, **options)
+        brief, tuner = _Brief(milliseconds), copy.copy(tuner)
+        given = tuner.do_bench
+
+        def do_bench(*args: Any, **kwargs: Any) -> Any:
+            if self._uses_default_benchmark:
+                return brief.run(given, *args, **kwargs)
+            with scoped(_brief, brief):
+                measured = given(*args, **kwargs)
+            self._shortened.append(brief.applied)
+            return measured
+
+        tuner.do_bench = do_bench
         return _users(self.stock_bench, tuner, *self.args, **options)
 
 
@@ -177,6 +220,11 @@ def intercept(
                 tuner.cache[tuning_key] = tuning.configs[winner]
         return hit
 
+    def get_benchmarker(original: Any, *args: Any) -> Any:
+        benchmark, brief = original(*args), _brief.get()
+        return functools.partial(brief.run, benchmark) if brief else benchmark
+
+    patches.wrap("triton.backends.nvidia.driver:CudaDriver.get_benchmarker", get_benchmarker)
     patches.wrap_untraced("triton.runtime.autotuner:Autotuner._bench", bench)
     path = "triton.runtime.autotuner:Autotuner.check_disk_cache"
     patches.wrap_untraced(path, check_disk, "self", "tuning_key", "configs", "bench_fn")

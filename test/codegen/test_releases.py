@@ -1,5 +1,7 @@
 """Every stage on this release of torch, and the features that only some releases have."""
 
+import sys
+
 import pytest
 import torch
 import triton
@@ -12,6 +14,7 @@ from inductor_dedup.stages import STAGES
 
 def test_every_stage_is_active_unless_torch_does_the_same(installed):
     needless = ["gc", "shapes"] if TORCH >= (2, 16) else ["gc"]
+    needless += ["stack"] if sys.version_info < (3, 11) else []
     expected = {**dict.fromkeys(STAGES, "on"), **dict.fromkeys(needless, "needless")}
     assert inductor_dedup.report().stages == expected
 

@@ -8,6 +8,7 @@ import torch
 import triton
 from cases import STATIC, launch_tuned, ramp, scale
 from support import autotuned, copy_of_scale, restart, run_eagerly
+from triton.backends.nvidia.driver import CudaDriver
 
 import inductor_dedup
 from inductor_dedup import SettingsError, testing
@@ -57,6 +58,33 @@ def test_a_first_timing_is_short(run, device, monkeypatch):
     (fn if run is run_eagerly else torch.compile(fn))(x)
     inductor_dedup.uninstall()
     assert lengths == [race.FIRST_MILLISECONDS] * 3
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [({}, [2, 2, 2, 8, 8, 8, 40, 40, 40]), ({"rep": 7}, [7] * 3), ({"warmup": 1}, [100] * 3)],
+    ids=["no length", "rep", "warmup"],
+)
+def test_a_wrapper_of_tritons_benchmark_is_brief_unless_it_names_a_length(
+    given, expected, device, monkeypatch
+):
+    """fla wraps the driver's benchmark in this way, to clean up after it."""
+
+    def benchmark(fn, warmup=25, rep=100, quantiles=None):
+        lengths.append(rep)
+        return [1.0] * 3
+
+    def do_bench(fn, quantiles):
+        wrapped.append(fn)
+        return triton.runtime.driver.active.get_benchmarker()(fn, quantiles=quantiles, **given)
+
+    lengths, wrapped = [], []
+    monkeypatch.setattr(CudaDriver, "get_benchmarker", lambda _: benchmark)
+    inductor_dedup.install(strict=True)
+    launch_tuned(autotuned(do_bench=do_bench), ramp(100, device), 2.0)
+    assert triton.runtime.driver.active.get_benchmarker() is benchmark
+    inductor_dedup.uninstall()
+    assert (lengths, len(wrapped)) == (expected, len(expected))
 
 
 def test_a_leader_that_was_lucky_loses_to_one_that_was_dropped():
