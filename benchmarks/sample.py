@@ -166,6 +166,7 @@ def measure(request: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
         "cpu_seconds": cpu_seconds,
         "phases": meters.phases(seconds, eager.seconds),
         "cold_start": inductor_dedup.report().cold_start,
+        "layers": {**inductor_dedup.report().layers, **inductor_dedup.report().layers_kept_apart},
         "ahead": ahead,
         "graphs": counters["stats"]["unique_graphs"],
         "definitions": sum(seen.definitions),

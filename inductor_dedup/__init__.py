@@ -58,6 +58,7 @@ def install(
     workers: int | str | None = None,
     search: str | None = None,
     progress: bool | None = None,
+    layers: str | None = None,
 ) -> None:
     """Hook into ``torch.compile`` and Triton for the rest of the process. Safe to call again.
 
@@ -81,6 +82,8 @@ def install(
         search: ``"quick"`` builds and times only some of a kernel's configs. The default is
             ``"full"``.
         progress: False shows nothing on standard error during a long build or tuning.
+        layers: ``"kernels"`` (the default) compiles each distinct layer once in graphs that launch
+            a user kernel. ``"all"`` does so in every graph.
 
     Raises:
         SettingsError: an argument or environment variable has a bad value.
@@ -101,6 +104,7 @@ def install(
             workers=workers,
             search=search,
             progress=progress,
+            layers=layers,
         )
         if _installation is None:
             with _ledger.part("install"):

@@ -76,6 +76,7 @@ _FIELDS: dict[str, tuple[str, Callable[[str, object], Any]]] = {
     "cache_dir": ("INDUCTOR_DEDUP_CACHE_DIR", _folder),
     "records": ("INDUCTOR_DEDUP_RECORDS", _one_of("use", "refresh", "skip", "pin", "pin-all")),
     "search": ("INDUCTOR_DEDUP_SEARCH", _one_of("full", "quick")),
+    "layers": ("INDUCTOR_DEDUP_LAYERS", _one_of("kernels", "all")),
     "workers": ("INDUCTOR_DEDUP_WORKERS", _workers),
     "matching": ("INDUCTOR_DEDUP_MATCHING", _one_of("strict", "loose")),
     "stall_seconds": ("INDUCTOR_DEDUP_STALL_SECONDS", _seconds),
@@ -110,6 +111,7 @@ class Settings:
     search: str = "full"
     workers: int | str = "auto"
     progress: bool = True
+    layers: str = "kernels"
 
     def __post_init__(self) -> None:
         if self.records != "use" and (off := self.disable & {"define", "tune"}):

@@ -44,6 +44,7 @@ TABLE = (  # in the order of attaching
     Stage("op_keys", "mends.stale_ops:OpLaunches"),
     Stage("launches", "mends.launches:attach", _TRACED),
     Stage("hazards", "mends.skipped_python:attach", _TRACED),
+    Stage("layers", "layers:attach", _DEFINED, changes_output=True),
 )
 STAGES = tuple(stage.name for stage in TABLE if stage.public)
 TRACE_STAGES = ("cdiv", "grids", "shapes", "gc", "aot_key", "decompose")  # `trace`, in `disable`

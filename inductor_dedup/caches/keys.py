@@ -37,7 +37,7 @@ def _own_source() -> str:
     return hasher.hexdigest()
 
 
-def _facts(kernels: list[Any], *, authored: bool) -> list[str]:
+def kernel_facts(kernels: list[Any], *, authored: bool = False) -> list[str]:
     """For each kernel, what our output depends on and stock leaves out of its keys."""
     facts = {}
     for kernel in {id(kernel): kernel for kernel in kernels}.values():
@@ -63,21 +63,22 @@ def attach(context: Context, patches: Patches) -> None:
 
     def ours() -> str | None:
         stages = [s.name for s in TABLE if s.changes_output and s.name in context.active]
-        return (
-            digest((_own_source(), context.settings.tuning, stages)) if context.enabled() else None
-        )
+        settings = context.settings.tuning, context.settings.layers
+        return digest((_own_source(), settings, stages)) if context.enabled() else None
 
     def addition(gm: Any) -> object:
         with context.faults.catching("keys"):
-            facts = _facts(graphs.launched_kernels(gm), authored=False)
-            facts += _facts(graphs.kernels_inside_ops(gm), authored=True)
+            facts = kernel_facts(graphs.launched_kernels(gm))
+            facts += kernel_facts(graphs.kernels_inside_ops(gm), authored=True)
             if context.attached.op_keys:
                 if (launches := context.attached.op_keys.launches(gm)) is None:
                     return uuid.uuid4().hex
-                facts += _facts([kernel for kernel, _ in launches], authored=False)
+                facts += kernel_facts([kernel for kernel, _ in launches])
                 facts += [whole for _, whole in launches]
             # A Python wrapper finds its winners as it loads; a cached C++ one would keep its own.
             records = context.settings.record_mode if inductor_config.wraps_in_cpp() else "use"
+            if not facts and context.settings.layers == "all" and "layers" in context.active:
+                return ours()
             if not facts or records in ("use", "pin"):
                 return facts and (ours(), records, digest(facts))
         return uuid.uuid4().hex  # a miss is always safe

@@ -73,7 +73,7 @@ def merged(folder: Path, empty: Report) -> Data:
     for kernel in (kernel for each in busy for kernel in each["kernels"]):
         kernels.setdefault((kernel["fingerprint"], kernel["eager"]), []).append(kernel)
     for field, value in result.items():
-        if field in ("seconds", "cold_start", "avoided"):
+        if field in ("seconds", "cold_start", "avoided", "layers", "layers_kept_apart"):
             result[field] = _summed(busy, field)
         elif field.startswith("graphs_"):
             result[field] = sum(each[field] for each in busy)

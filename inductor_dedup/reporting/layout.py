@@ -106,7 +106,17 @@ def _outside_inductor(kernels: list[Data]) -> Iterator[str]:
         yield f"The JSON says why {more} more did, under eager_because."
 
 
+def _layers(data: Data) -> Iterator[str]:
+    if layers := data["layers"]:
+        yield f"Repeated layers: {layers['found']} pieces found, {layers['compiled']} compiled."
+    reasons = sorted(data["layers_kept_apart"].items(), key=lambda item: -item[1])
+    yield from (f"Not shared ({count}x), {why}." for why, count in reasons[:_SHOWN_REASONS])
+    if (more := len(reasons) - _SHOWN_REASONS) > 0:
+        yield f"The JSON has {more} more, under layers_kept_apart."
+
+
 def _notes(data: Data, kernels: list[Data]) -> Iterator[str]:
+    yield from _layers(data)
     if avoided := [f"{n} {_AVOIDED[what]}" for what, n in data["avoided"].items() if n]:
         yield f"Avoided: {', '.join(avoided)}."
     if count := data["graphs_from_cache"]:

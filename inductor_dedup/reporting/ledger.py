@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -58,6 +58,8 @@ class Ledger:
         self._stages: Stopwatch[str] = Stopwatch()
         self.cold_start: Stopwatch[tuple[str, tuple[Source, bool] | None]] = Stopwatch()
         self._hazards: dict[str, str] = {}
+        self._layers: Counter[str] = Counter()
+        self._layers_apart: Counter[str] = Counter()
         self.changes = 0  # grows whenever a kernel's row does
 
     def _row(self, source: Source, eager: bool = False) -> _Row:
@@ -127,6 +129,14 @@ class Ledger:
         with self._lock:
             self._graphs["from_cache" if from_cache else "compiled"] += 1
 
+    def layers(self, found: int, compiled: int, kept_apart: Mapping[str, int]) -> None:
+        """Note a graph's repeated pieces, and the reasons for which look-alikes stayed apart."""
+        with self._lock:
+            self._layers.update({"found": found, "compiled": compiled} if found else {})
+            for why, count in kept_apart.items():
+                if why in self._layers_apart or len(self._layers_apart) < _KEPT_VALUES:
+                    self._layers_apart[why] += count
+
     def fell_back(self, stage: str, why: str) -> None:
         """Note that ``stage`` left work to stock. Its first reason is the one kept."""
         with self._lock:
@@ -156,6 +166,8 @@ class Ledger:
                 stages=stages,
                 fallbacks=self._fallbacks,
                 hazards=dict(self._hazards),
+                layers=dict(self._layers),
+                layers_kept_apart=dict(self._layers_apart),
             )
             # A stage that is still left to stock keeps its reason.
             self._fallbacks = {
@@ -169,6 +181,8 @@ class Ledger:
                 self._avoided.clear()
                 self._advice.clear()
                 self._hazards.clear()
+                self._layers.clear()
+                self._layers_apart.clear()
             return report
 
 

@@ -91,6 +91,8 @@ class Report:
     avoided: dict[str, int] = field(default_factory=dict)  # counts of work that was not needed
     advice: dict[str, str] = field(default_factory=dict)  # by topic
     hazards: dict[str, str] = field(default_factory=dict)  # kernel: why it may be miscompiled
+    layers: dict[str, int] = field(default_factory=dict)  # pieces "found", and "compiled"
+    layers_kept_apart: dict[str, int] = field(default_factory=dict)  # by "what: why", how often
 
     def to_dict(self) -> dict[str, Any]:
         """Plain dicts, lists, strings and numbers."""

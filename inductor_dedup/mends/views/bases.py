@@ -41,12 +41,12 @@ def for_inductor() -> AbstractContextManager[None]:
     return scoped(_for_inductor, True)
 
 
-def _certainly(condition: Any) -> bool:
+def certainly(condition: Any) -> bool:
     """True only if it holds for all sizes, so that asking adds no guard."""
     return bool(find(f"{_SHAPES}:statically_known_true")(condition))
 
 
-def _span(tensor: Any) -> Any:
+def span(tensor: Any) -> Any:
     """The number of elements from a tensor's first to its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((size - 1) * stride for size, stride in steps)
@@ -55,9 +55,9 @@ def _span(tensor: Any) -> Any:
 def is_dense(tensor: Any) -> bool:
     """Whether ``tensor`` certainly has no gaps, and no two elements in one place."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
-    left, filled = [step for step in steps if not _certainly(step[0] == 1)], 1
+    left, filled = [step for step in steps if not certainly(step[0] == 1)], 1
     while left:
-        fitting = [i for i, (_, stride) in enumerate(left) if _certainly(stride == filled)]
+        fitting = [i for i, (_, stride) in enumerate(left) if certainly(stride == filled)]
         if not fitting:
             return False
         filled *= left.pop(fitting[0])[0]
@@ -66,7 +66,7 @@ def is_dense(tensor: Any) -> bool:
 
 def _same_layout(a: Any, b: Any) -> bool:
     layouts = ((tuple(t.shape), t.stride(), t.storage_offset()) for t in (a, b))
-    return _certainly(find(f"{_SHAPES}:sym_eq")(*layouts))
+    return certainly(find(f"{_SHAPES}:sym_eq")(*layouts))
 
 
 def _holds(outer: Any, inner: Any) -> bool:
@@ -78,8 +78,8 @@ def _holds(outer: Any, inner: Any) -> bool:
     start = inner.storage_offset() - outer.storage_offset()
     return (
         is_dense(outer)
-        and _certainly(start >= 0)
-        and _certainly(start + _span(inner) <= outer.numel())
+        and certainly(start >= 0)
+        and certainly(start + span(inner) <= outer.numel())
     )
 
 
@@ -99,18 +99,18 @@ def _is_whole(tensor: Any) -> bool:
     """Whether ``tensor`` is its base, at most reshaped."""
     base = _base_of(tensor)
     return base is tensor or (
-        _certainly(tensor.numel() == base.numel()) and is_dense(tensor) and is_dense(base)
+        certainly(tensor.numel() == base.numel()) and is_dense(tensor) and is_dense(base)
     )
 
 
 def _overlap(a: Any, b: Any) -> bool:
     """Whether two tensors of one storage certainly have a byte in common."""
     (a_start, a_end), (b_start, b_end) = (
-        (t.storage_offset() * t.element_size(), (t.storage_offset() + _span(t)) * t.element_size())
+        (t.storage_offset() * t.element_size(), (t.storage_offset() + span(t)) * t.element_size())
         for t in (a, b)
     )
-    nested = _certainly(a_start < b_end) and _certainly(b_start < a_end)
-    return _certainly(a_start == b_start) or (nested and is_dense(a) and is_dense(b))
+    nested = certainly(a_start < b_end) and certainly(b_start < a_end)
+    return certainly(a_start == b_start) or (nested and is_dense(a) and is_dense(b))
 
 
 def _written_storages(arguments: dict[str, Any], written: list[str]) -> list[list[str]]:

@@ -1,0 +1,89 @@
+"""Rewrites Dynamo's graph so that each occurrence of a piece is one call."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from . import roles
+from .repeats import Occurrence
+from .roles import Role
+from .steps import Steps
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of Dynamo's nodes, as a graph of its own that returns a tuple of tensors."""
+
+    root: GraphModule  # holds its subgraphs
+    graph: Graph
+    common: frozenset[int]  # the inputs that are one tensor in every call
+    static: tuple[int, ...]  # the parameters and buffers, which cost nothing to save
+
+    def run(self, *args: Any) -> tuple[torch.Tensor, ...]:
+        return tuple(torch.fx.Interpreter(self.root, graph=self.graph).run(*args))
+
+
+class _Copier:
+    """Copies nodes into a new graph. A view or a size is made again when it is first needed."""
+
+    def __init__(self) -> None:
+        self.graph, self.copies = Graph(), dict[Node, Node]()
+
+    def __call__(self, node: Node) -> Node:
+        if node not in self.copies:
+            self.copies[node] = self.graph.node_copy(node, self)
+        return self.copies[node]
+
+
+def _is_static(node: Node) -> bool:
+    marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(marked) or isinstance(roles.value_of(node), torch.nn.Parameter)
+
+
+def _extract(gm: GraphModule, occurrences: list[Occurrence], sizes: list[Node]) -> Piece:
+    copy, first = _Copier(), occurrences[0]
+    for node in (*first.inputs, *sizes):
+        copy.copies[node] = copy.graph.placeholder(node.name)
+    for node in (member for step in first.steps for member in step.members):
+        copy(node)
+    copy.graph.output(tuple(map(copy, first.outputs)))
+    columns = list(enumerate(zip(*(each.inputs for each in occurrences), strict=True)))
+    common = frozenset(index for index, column in columns if len(set(column)) == 1)
+    static = tuple(index for index, column in columns if all(map(_is_static, column)))
+    return Piece(gm, copy.graph, common, static)
+
+
+def fold(
+    steps: Steps, pieces: list[list[Occurrence]], caller: Callable[[Piece], Callable[..., Any]]
+) -> Graph:
+    """The graph with a call of ``caller(piece)`` in the place of each occurrence.
+
+    Every call is also given the graph's symbolic sizes, from which Inductor works out the rest.
+    """
+    copy, calls = _Copier(), {}
+    inputs = steps.gm.graph.find_nodes(op="placeholder")
+    sizes = [node for node in inputs if isinstance(roles.value_of(node), torch.SymInt)]
+    for occurrences in pieces:
+        call = caller(_extract(steps.gm, occurrences, sizes))
+        calls |= {each.steps[0]: (call, each) for each in occurrences}
+    inside = {step for _, each in calls.values() for step in each.steps}
+    for node in steps.gm.graph.nodes:
+        if steps.role[node] is Role.INPUT:
+            copy(node)
+    for step in steps.row:
+        if step in calls:
+            call, each = calls[step]
+            results = copy.graph.call_function(call, tuple(map(copy, (*each.inputs, *sizes))))
+            results.meta["stack_trace"] = step.node.meta.get("stack_trace")
+            for index, node in enumerate(each.outputs):
+                copy.copies[node] = copy.graph.call_function(operator.getitem, (results, index))
+        elif step not in inside:
+            for node in step.members:
+                copy(node)
+    return copy.graph

@@ -1,0 +1,161 @@
+"""Hands each core to Inductor as a subgraph, which it compiles to one function and calls often.
+
+The calls lie inside Inductor's partitions, so a step replays as many CUDA graphs as it did.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ..context import Context
+from ..support.patching import Patches, find
+from .calls import CORES, blank_like, core_op
+
+_PREFIX = "repeated_layer_"
+_WRAPPER = "torch._inductor.codegen.wrapper"
+
+
+def _copy(gm: GraphModule) -> GraphModule:
+    """One that Inductor's passes may rewrite, while the original stays as it is."""
+    made = GraphModule(gm, copy.deepcopy(gm.graph))
+    made.graph.output_node().meta = dict(gm.graph.output_node().meta)
+    made.meta = dict(gm.meta)
+    for name, child in made.named_children():
+        if isinstance(child, GraphModule):
+            setattr(made, name, _copy(child))
+    return made
+
+
+def call_subgraphs(gm: GraphModule) -> GraphModule:
+    """Replace each op that stands for a core by a call of that core."""
+    names: dict[int, str] = {}
+    for node in gm.graph.find_nodes(op="call_function", target=core_op()):
+        number, tensors, sizes = node.args
+        core = CORES[number]
+        if number not in names:
+            names[number] = f"{_PREFIX}{len(names)}"
+            gm.add_module(names[number], subgraph := _copy(core.module))
+            kept = list(range(len(core.outputs)))  # with the strides that the caller was traced for
+            subgraph.graph.output_node().meta["user_visible_output_idxs"] = kept
+        with gm.graph.inserting_before(node):
+            attribute = gm.graph.get_attr(names[number])
+            args = (attribute, names[number], *tensors, *sizes)
+            call = gm.graph.call_function(torch.ops.higher_order.invoke_subgraph, args)
+        expected = (None, None, *(each.meta["val"] for each in core.inputs))
+        call.meta = {**node.meta, "val": tuple(node.meta["val"]), "eager_input_vals": (expected, {})}
+        node.replace_all_uses_with(call)
+        gm.graph.erase_node(node)
+    if names:
+        gm.recompile()
+    return gm
+
+
+def _calls_in(graph: Graph) -> list[Node]:
+    found = graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+    return [node for node in found if _is_ours(node.args[1])]
+
+
+def _is_ours(name: object) -> bool:
+    return isinstance(name, str) and name.startswith(_PREFIX)
+
+
+def _inline(gm: GraphModule) -> GraphModule:
+    """Write every call out in full, which gives Inductor a graph like stock's."""
+    for call in _calls_in(gm.graph):
+        body = getattr(gm, str(call.args[1])).graph
+        given: Any = dict(zip(body.find_nodes(op="placeholder"), call.args[2:], strict=True))
+        with gm.graph.inserting_before(call):
+            outputs: Any = gm.graph.graph_copy(body, given)
+        for user in list(call.users):
+            user.replace_all_uses_with(outputs[user.args[1]])
+            gm.graph.erase_node(user)
+        attribute = call.all_input_nodes[0]
+        gm.graph.erase_node(call)
+        gm.graph.erase_node(attribute)
+    gm.delete_all_unused_submodules()
+    gm.recompile()
+    return gm
+
+
+def _is_aligned(value: Any) -> bool:
+    ir = find("torch._inductor:ir")
+    if not ir.is_storage_and_layout(value):
+        return True
+    layout = ir.as_storage_and_layout(value, freeze=False)[0].data.get_layout()
+    inside_another = isinstance(layout, ir.NonOwningLayout)
+    return not ir.is_unaligned(value) and (not inside_another or layout.maybe_guard_aligned())
+
+
+def _check_outputs(subgraph: Any) -> None:
+    """The caller may write or reuse an output, so it has to own the whole of its memory."""
+    ir, taken = find("torch._inductor:ir"), set(subgraph.graph_inputs)
+    for output in subgraph.graph_outputs:
+        buffer = subgraph.get_buffer(name := output.get_name())
+        shares = isinstance(buffer.get_layout(), ir.NonOwningLayout) or name in taken
+        if shares or output.get_layout().offset != 0 or name in subgraph.unaligned_buffers:
+            raise RuntimeError(f"Inductor gave the output {name} no memory of its own")
+        taken.add(name)
+
+
+def attach(context: Context, patches: Patches) -> None:
+    """Make Inductor's subgraphs cheap to call, and right within partitions and backward graphs."""
+    ir, inductor = find("torch._inductor:ir"), find("torch._inductor.virtualized:V")
+
+    def compile_graph(original: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _calls_in(call_subgraphs(gm).graph):
+            return original(gm, *args, **kwargs)
+        spare = _copy(gm)
+        try:
+            return original(gm, *args, **kwargs)
+        except Exception as error:
+            failure = error
+        compiled = original(_inline(spare), *args, **kwargs)  # raises, if the error is the user's
+        context.faults.fall_back(["layers"], failure)
+        return compiled
+
+    def propagate(original: Any, self: Any, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is not torch.ops.higher_order.invoke_subgraph or not _is_ours(args[1]):
+            return original(self, target, args, kwargs)
+        if args[1] not in (results := vars(self).setdefault("_layer_results", {})):
+            given = [node.meta["val"] for node in args[0].graph.find_nodes(op="placeholder")]
+            results[args[1]] = type(self)(args[0], self._mode).propagate_dont_convert_inputs(*given)
+        return tuple(map(blank_like, results[args[1]]))
+
+    def make_subgraph(original: Any, *args: Any, **kwargs: Any) -> Any:
+        subgraph = original(*args, **kwargs)
+        if _is_ours(subgraph.name):
+            subgraph.bw_donated_idxs = None  # they count the inputs of the whole graph
+        return subgraph
+
+    def lower_call(original: Any, subgraph: Any, *operands: Any) -> Any:
+        if not _is_ours(subgraph.name):
+            return original(subgraph, *operands)
+        realized = map(ir.ExternKernel.realize_input, operands)
+        aligned = [x if _is_aligned(x) else ir.ExternKernel.copy_input(x) for x in realized]
+        outputs = original(subgraph, *aligned)
+        _check_outputs(subgraph.graph)
+        if why := subgraph.graph.disable_cudagraphs_reason:
+            raise RuntimeError(f"a layer cannot be captured in a CUDA graph: {why}")
+        return outputs
+
+    def define(original: Any, wrapper: Any, subgraph: Any) -> None:
+        if _is_ours(subgraph.name):  # each partition has a wrapper, which would define it again
+            wrapper.already_codegened_subgraphs = inductor.graph.__dict__.setdefault(
+                "_layers_defined", wrapper.already_codegened_subgraphs
+            )
+        original(wrapper, subgraph)
+
+    def assert_sizes(original: Any, wrapper: Any) -> None:
+        if not _is_ours(wrapper.subgraph_name):  # its caller has checked them, or made them
+            original(wrapper)
+
+    patches.wrap("torch._inductor.compile_fx:_compile_fx_inner", compile_graph)
+    patches.wrap("torch.fx.passes.fake_tensor_prop:FakeTensorProp.call_function", propagate)
+    patches.wrap("torch._inductor.graph:GraphLowering.make_subgraph", make_subgraph)
+    patches.wrap("torch._inductor.ir:InvokeSubgraph.create", lower_call, "subgraph")
+    patches.wrap(f"{_WRAPPER}:PythonWrapperCodegen.codegen_subgraph_common", define, "self")
+    patches.wrap(f"{_WRAPPER}:SubgraphPythonWrapperCodegen.codegen_input_size_asserts", assert_sizes)

@@ -1,0 +1,197 @@
+"""Says what each node of Dynamo's graph is to Inductor, and which nodes no piece may hold.
+
+These answers decide only where to try cutting. Whether a piece can be shared is decided again on
+the ATen graph that it turns into.
+"""
+
+from __future__ import annotations
+
+import enum
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from ..support.patching import find
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    DERIVED = enum.auto()  # a view, a size or a subgraph: free to make again wherever it is used
+    EMPTY = enum.auto()  # an allocation, which belongs with its first user
+    PART = enum.auto()  # one result of the node that it indexes
+    FUSIBLE = enum.auto()
+    MATMUL = enum.auto()  # needs its operands in memory, but may absorb the addition after it
+    BARRIER = enum.auto()  # Inductor fuses nothing into it or out of it
+    STATE = enum.auto()  # changes the grad mode, autocast or the like
+
+
+LAUNCH = "triton_kernel_wrapper_mutation"
+WRAPPERS = ("autograd_function_apply", "tag_activation_checkpoint")  # AOTAutograd opens these
+_ATTENTION = "scaled_dot_product_attention"
+_VIEWS = {
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "contiguous", "alias"),
+    *("t", "transpose", "permute", "movedim", "swapaxes", "squeeze", "unsqueeze", "detach"),
+    *("expand", "expand_as", "broadcast_to", "getitem", "getattr", "narrow", "select", "slice"),
+    *("chunk", "split", "split_with_sizes", "unbind", "dropout"),
+    *("to", "type_as", "float", "half", "bfloat16"),
+}
+_EMPTIES = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
+_MATMULS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm"}
+_RANDOM = ("rand", "bernoulli", "normal", "uniform", "multinomial", "exponential", "gumbel")
+_SCALARS = (int, torch.SymInt, torch.SymBool)
+_PURE_MODULES = ("torch", "_operator", "operator", "math", "builtins")
+
+
+def name_of(node: Node) -> str:
+    """The function or method that a node calls, without its module or overload."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def value_of(node: Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    value = value_of(node)
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is strided memory and no more: no subclass, ``vmap`` level or lazy conjugate."""
+    kind = type(tensor).__name__
+    return (
+        kind in ("FakeTensor", "FunctionalTensor")
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_complex() or tensor.is_neg())
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share their storage."""
+    return int(tensor.untyped_storage()._cdata) if is_plain(tensor) else id(tensor)
+
+
+def aliased_input(node: Node) -> Node | None:
+    """The input whose memory a node's results lie in, if they all do."""
+    results = set(map(memory_of, tensors_of(node)))
+    inputs = node.all_input_nodes if len(results) == 1 else ()
+    return next((each for each in inputs if results == set(map(memory_of, tensors_of(each)))), None)
+
+
+def library_op(target: Any) -> Any:
+    """The overload of an op from outside ATen, or None."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        target = getattr(target, target.overloads()[0])
+    is_op = isinstance(target, torch._ops.OpOverload)
+    return target if is_op and target.namespace not in ("aten", "prims") else None
+
+
+def _argument(node: Node, index: int, name: str, default: object) -> Any:
+    return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
+
+
+def _is_random(node: Node) -> bool:
+    name = name_of(node)
+    if name == _ATTENTION:
+        return bool(_argument(node, 4, "dropout_p", 0) != 0)
+    if "dropout" in name:
+        training = _argument(node, 2, "training", node.kwargs.get("train", True))
+        return bool(_argument(node, 1, "p", 0.5) != 0 and training)
+    return name.startswith(_RANDOM) and not library_op(node.target)
+
+
+def _is_torchs(node: Node) -> bool:
+    """Whether it calls a function that means the same whenever it is called."""
+    module = getattr(node.target, "__module__", None) or "torch"  # a builtin method has none
+    return node.op != "call_module" and module.partition(".")[0] in _PURE_MODULES
+
+
+def role_of(node: Node) -> Role:
+    name, value = name_of(node), value_of(node)
+    if node.op == "placeholder":
+        return Role.INPUT
+    if node.op == "get_attr":
+        return Role.INPUT if tensors_of(node) else Role.DERIVED
+    if library_op(node.target) or isinstance(node.target, torch._ops.HigherOrderOperator):
+        return Role.BARRIER
+    if node.target is operator.getitem and isinstance(source := node.args[0], Node):
+        if not isinstance(value_of(source), torch.Tensor):
+            return Role.DERIVED if role_of(source) is Role.DERIVED else Role.PART
+    if not _is_torchs(node) or node.meta.get("unbacked_bindings") or _is_random(node):
+        return Role.BARRIER if name == _ATTENTION else Role.FUSIBLE
+    if isinstance(value, (*_SCALARS, torch.Size)) and name in ("size", "stride", "numel"):
+        return Role.DERIVED
+    if not any(map(tensors_of, (node, *node.all_input_nodes))):
+        is_size = isinstance(value, _SCALARS[1:]) or name == "getitem"
+        return Role.DERIVED if is_size else Role.STATE
+    if name in _VIEWS and aliased_input(node):
+        return Role.DERIVED
+    if name in _EMPTIES and "out" not in node.kwargs:
+        return Role.EMPTY
+    if name in _MATMULS:
+        return Role.MATMUL
+    return Role.BARRIER if name == _ATTENTION else Role.FUSIBLE
+
+
+def written_by(node: Node) -> list[Node]:
+    """The inputs whose memory a node writes."""
+    written: Any = []
+    if name_of(node) == LAUNCH:
+        given: Any = node.kwargs
+        analyse = find("torch._higher_order_ops.triton_kernel_wrap:get_mutated_tensors")
+        values = dict(torch.fx.map_arg(given["kwargs"], value_of))  # type: ignore[arg-type]
+        indices = given["kernel_idx"], given["constant_args_idx"]
+        names = analyse(*indices, values, given["tma_descriptor_metadata"])
+        written = [given["kwargs"].get(name) for name in names]
+    elif op := library_op(node.target):
+        for index, each in enumerate(op._schema.arguments):
+            if each.alias_info and each.alias_info.is_write:
+                written.append(_argument(node, index, each.name, None))
+    else:
+        written = [node.args[0] if node.target is operator.setitem else aliased_input(node)]
+    return [each for each in tree_leaves(written) if isinstance(each, Node)]
+
+
+def splits_cuda_graphs(op: Any) -> bool:
+    """Whether Inductor starts a new partition at this op."""
+    listed = getattr(find("torch._inductor:config"), "custom_should_partition_ops", ())
+    name = op.name()
+    return torch._C.Tag.cudagraph_unsafe in op.tags or bool({name, name.split(".")[0]} & {*listed})
+
+
+def why_op_stays_outside(op: Any) -> str | None:
+    """What keeps an op out of every piece, whatever it is given."""
+    if splits_cuda_graphs(op):
+        return "it cannot be captured in a CUDA graph"
+    if "c10d" in op.namespace or op.namespace in ("_dtensor", "fsdp", "symm_mem"):
+        return "it is a collective"
+    if find("torch._higher_order_ops.effects:").has_effects.__code__.co_argcount == 1:
+        effects = find("torch._higher_order_ops.effects:has_effects")(op)
+    else:  # before torch 2.10 it also looks at the arguments, for script objects
+        effects = find("torch._higher_order_ops.effects:has_effects")(op, (), {})
+    return "it has side effects" if effects else None
+
+
+def why_outside(node: Node) -> str | None:
+    """What keeps a node out of every piece, apart from its arguments."""
+    name = name_of(node)
+    if op := library_op(node.target):
+        random = torch._C.Tag.nondeterministic_seeded in op.tags
+        return "it draws random numbers" if random else why_op_stays_outside(op)
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return None if name in (LAUNCH, *WRAPPERS) else "it has a subgraph of its own"
+    if _is_random(node):
+        return "it draws random numbers"
+    if not _is_torchs(node):
+        return "it is not one of torch's functions"
+    if "as_strided" in name or "storage" in name:
+        return "it depends on where a tensor lies in memory"
+    if value_of(node) is None and node.target is not operator.setitem and node.op != "get_attr":
+        return "it has side effects"
+    return None
