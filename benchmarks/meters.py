@@ -50,14 +50,18 @@ def phases(total: float, eager_triton: float) -> dict[str, float]:
 
 
 def steady_state(step: Callable[[], object]) -> dict[str, float]:
-    """The median wall time of a step once CUDA graphs are recorded, and peak GPU memory so far."""
-    times = []
-    for _ in range(15):
+    """The wall time of a step once CUDA graphs are recorded, and peak GPU memory so far.
+
+    It is the best median of nine steps in two seconds: one that no other sample has disturbed.
+    """
+    times: list[float] = []
+    while len(times) < 18 or sum(times[5:]) < 2:
         start = time.perf_counter()
         step()
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
+    medians = (statistics.median(times[at : at + 9]) for at in range(0, len(times) - 8, 9))
     return {
-        "step_ms": 1000 * statistics.median(times[5:]),
+        "step_ms": 1000 * min(medians),
         "gpu_mib": torch.cuda.max_memory_reserved() / 2**20,
     }

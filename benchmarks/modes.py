@@ -15,6 +15,7 @@ class Mode:
     opaque: bool = False  # user kernels are hidden in custom ops, so the output is not the model's
     regional: bool = False  # compiled layer by layer
     eager: bool = False  # not compiled at all
+    cudagraphs: bool = True  # False leaves them out, for a workload that would have them
     caches_from: str | None = None  # starts with a copy of the caches that this mode left
     edited: bool = False  # the model has changed since, so its graphs miss the FX-graph cache
     records_only: bool = False  # of those caches, only the tuning results are kept
@@ -27,6 +28,9 @@ MODES = {
     "dedup": Mode({}),
     "floor": Mode(opaque=True),
     "key": Mode({"tuning": "key"}),
+    "ungraphed": Mode(cudagraphs=False),
+    "ungraphed+dedup": Mode({}, baseline="ungraphed", cudagraphs=False),
+    "all-layers": Mode({"layers": "all"}),
     "regional": Mode(regional=True),
     "regional+dedup": Mode({}, baseline="regional", regional=True),
     "eager": Mode(eager=True),

@@ -49,12 +49,15 @@ def edit(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def compiled(
-    model: torch.nn.Sequential, serving: str | None, *, regional: bool, edited: bool
-) -> Any:
-    settings = {"mode": "reduce-overhead", "fullgraph": True, "dynamic": False}
-    if serving:
-        settings = {"backend": BACKENDS[serving], "fullgraph": True, "dynamic": False}
+def settings_for(request: dict[str, Any], usual: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `torch.compile`. The only mode that a workload has is for CUDA graphs."""
+    return {k: v for k, v in usual.items() if k != "mode" or request["cudagraphs"]}
+
+
+def compiled(model: torch.nn.Sequential, serving: str | None, request: dict[str, Any]) -> Any:
+    way = {"backend": BACKENDS[serving]} if serving else {"mode": "reduce-overhead"}
+    settings = settings_for(request, {**way, "fullgraph": True, "dynamic": False})
+    regional, edited = request["regional"], request["edited"]
     if not regional:
         # Not model.compile(): Dynamo skips nn.Sequential's frame and would go layer by layer.
         return torch.compile(lambda x: model(edit(x) if edited else x), **settings)
@@ -78,8 +81,7 @@ def synthetic(request: dict[str, Any], device: str, dtype: torch.dtype) -> Subje
             torch._dynamo.mark_dynamic(x, 0)
 
     def compile() -> Any:
-        ways = {"regional": request["regional"], "edited": request["edited"]}
-        return compiled(model, workload.serving, **ways)
+        return compiled(model, workload.serving, request)
 
     def step(run: Any, x: torch.Tensor) -> list[torch.Tensor]:
         with torch.no_grad():
@@ -93,10 +95,11 @@ def unmodified(request: dict[str, Any], device: str, dtype: torch.dtype) -> Subj
     model, ids = workload.build(device, dtype, request["layers"])
 
     def compile() -> Any:
+        settings = settings_for(request, workload.settings)
         if not request["regional"]:
-            return torch.compile(model, **workload.settings)
+            return torch.compile(model, **settings)
         for layer in model.base_model.layers:
-            layer.compile(**workload.settings)
+            layer.compile(**settings)
         return model
 
     def step(run: Any, ids: torch.Tensor) -> list[torch.Tensor]:

@@ -136,7 +136,10 @@ def attach(context: Context, patches: Patches) -> None:
             return original(subgraph, *operands)
         realized = map(ir.ExternKernel.realize_input, operands)
         aligned = [x if _is_aligned(x) else ir.ExternKernel.copy_input(x) for x in realized]
-        outputs = original(subgraph, *aligned)
+        with Patches() as undo:  # or its kernels are named after all that leads up to the call
+            undo.callback(setattr, ir.IRNode, "_current_origins", ir.IRNode._current_origins)
+            ir.IRNode._current_origins = type(ir.IRNode._current_origins)([inductor.graph.current_node])
+            outputs = original(subgraph, *aligned)
         _check_outputs(subgraph.graph)
         if why := subgraph.graph.disable_cudagraphs_reason:
             raise RuntimeError(f"a layer cannot be captured in a CUDA graph: {why}")
