@@ -18,6 +18,7 @@ import torch
 import triton
 import triton.language as tl
 from eager_triton import EagerTriton, build_in_threads
+from filelock import FileLock
 from releases import imported_versions
 from torch._dynamo.utils import counters
 from workloads.models import MODELS, some_gradients
@@ -187,7 +188,8 @@ def measure(request: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
     }
     yield result
     if gpu:
-        result |= meters.steady_state(lambda: step(subject.inputs[-1]))
+        with FileLock(folder.parent / "gpu.lock"):  # samples that end together take turns
+            result |= meters.steady_state(lambda: step(subject.inputs[-1]))
     if request["audit"]:
         inductor_dedup.uninstall()
         full = (request["install"] or {}).get("search") != "quick"

@@ -54,12 +54,13 @@ class _Compile:
             return None
         relaxed = self._context.settings.layers == "all"
         cuts, weights = find_cuts(steps, relaxed=relaxed, fuses_matmuls=conditions.fuses_matmuls())
-        if conditions.custom_passes():  # which may fuse opaque ops, but never across a partition
+        why = conditions.why_whole()
+        if not why and conditions.custom_passes():  # vLLM's, which fuse all but partitions
             ops = [roles.library_op(step.node.target) for step in steps.row]
             splits = {i for i, op in enumerate(ops) if op and roles.splits_cuda_graphs(op)}
             cuts = [cut for cut in cuts if {cut, cut - 1} & splits]
         pieces = repeats.find_pieces(steps, cuts, weights)
-        if pieces and (why := conditions.why_whole()):
+        if pieces and why:
             raise UnshareableError(why)
         self.apart.update(": ".join(each) for each in repeats.kept_apart(steps, pieces))
         return fold(steps, pieces, self.caller) if pieces else None
@@ -76,6 +77,14 @@ def applies_to(context: Context, gm: Any) -> bool:
         return False
     everywhere = context.settings.layers == "all"
     return everywhere or bool(graphs.launched_kernels(gm) or graphs.kernels_inside_ops(gm))
+
+
+def _again(compile_graph: Any, gm: GraphModule, args: Any, options: dict[str, Any]) -> Any:
+    """A second compile of ``gm``, without running a user's pre-grad pass on it twice."""
+    if not (options.get("pre_grad_passes") and find("torch._inductor:config").pre_grad_custom_pass):
+        return compile_graph(gm, args, **options)
+    with tracing.without_aot_cache():
+        return compile_graph(gm, args, **{**options, "pre_grad_passes": None})
 
 
 def attach(context: Context, patches: Patches) -> None:
@@ -97,6 +106,7 @@ def attach(context: Context, patches: Patches) -> None:
         def split(*given: Any, **named: Any) -> Any:
             return tuple(map(lowering.call_subgraphs, options["partition_fn"](*given, **named)))
 
+        attributes = set(vars(gm))
         try:
             with scoped(_compiling, this):
                 compiled = original(gm, args, **{**options, "partition_fn": split})
@@ -107,7 +117,10 @@ def attach(context: Context, patches: Patches) -> None:
         else:
             this.report()
             return compiled
-        compiled = original(gm, args, **options)  # raises, if the error is the user's
+        for name in set(vars(gm)) - attributes:  # making a cache key leaves some behind, as None
+            if getattr(gm, name) is None:
+                delattr(gm, name)
+        compiled = _again(original, gm, args, options)  # raises, if the error is the user's
         if isinstance(failure, UnshareableError):
             context.ledger.layers(0, 0, {f"{_WHOLE}: {str(failure).splitlines()[0]}": 1})
         else:

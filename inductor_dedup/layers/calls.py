@@ -33,7 +33,10 @@ def blank_like(value: torch.Tensor) -> torch.Tensor:
 @functools.cache
 def core_op() -> Any:
     """The op that stands for a core until Inductor is given the graph. It never runs."""
-    name, schema = "inductor_dedup::core", "(int core, Tensor[] tensors, SymInt[] sizes) -> Tensor[]"
+    name, schema = (
+        "inductor_dedup::core",
+        "(int core, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
+    )
     torch.library.define(name, schema, tags=(torch._C.Tag.flexible_layout,))
     torch.library.register_fake(
         name, lambda core, *_: [blank_like(node.meta["val"]) for node in CORES[core].outputs]
@@ -51,7 +54,9 @@ def _run(core: Core, known: dict[Node, Any], sizes: dict[Any, Any]) -> list[Any]
     given = [replay(node, known, sizes) for node in core.inputs]
     tensors = [each for each in given if isinstance(each, torch.Tensor)]
     if core.outputs:
-        known.update(zip(core.outputs, core_op()(id(core), tensors, given[len(tensors) :]), strict=True))
+        known.update(
+            zip(core.outputs, core_op()(id(core), tensors, given[len(tensors) :]), strict=True)
+        )
     return core.collect(known, sizes)
 
 
@@ -70,7 +75,9 @@ class _Call(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         cores = ctx.cores
-        wanted = [grad for grad, has_grad in zip(grads, cores.differentiable, strict=True) if has_grad]
+        wanted = [
+            grad for grad, has_grad in zip(grads, cores.differentiable, strict=True) if has_grad
+        ]
         if any(grad is None for grad in wanted):
             raise UnshareableError("a result of a layer needs a gradient, and is given none")
         if any(_contents(tensor) is not before for tensor, before in ctx.watched):
@@ -81,7 +88,10 @@ class _Call(torch.autograd.Function):
 
 def _key(args: Sequence[Any]) -> Hashable:
     """All that tracing a piece depends on, and that can change within one graph."""
-    if torch._C._functorch.peek_interpreter_stack() or torch.autograd.forward_ad._current_level >= 0:
+    if (
+        torch._C._functorch.peek_interpreter_stack()
+        or torch.autograd.forward_ad._current_level >= 0
+    ):
         raise UnshareableError("it runs under a torch.func transform")
     if torch._C._autograd._top_saved_tensors_default_hooks(True):
         raise UnshareableError("it runs under hooks for saved tensors")

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..mends.views.bases import certainly, is_dense, span
-from .descriptions import UnshareableError
+from .descriptions import UnshareableError, layout_of, size_from
 from .tracing import Traced
 
 aten = torch.ops.aten
@@ -37,7 +37,7 @@ def _is_tensor(node: Any) -> bool:
 
 
 def _is_size(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.SymInt)
+    return isinstance(node.meta.get("val"), (int, torch.SymInt))
 
 
 def _fills_its_base(node: Node) -> bool:
@@ -49,9 +49,7 @@ def _fills_its_base(node: Node) -> bool:
 def replay(node: Node, known: dict[Node, Any], sizes: dict[Any, Any]) -> Any:
     """Compute ``node`` in the trace of the whole graph, from the values in ``known``."""
     if node not in known and _is_size(node):
-        interpret = torch.utils._sympy.interp.sympy_interp
-        analysis = torch.utils._sympy.reference.PythonReferenceAnalysis
-        known[node] = interpret(analysis, sizes, node.meta["val"].node.expr)
+        known[node] = size_from(layout_of(node.meta["val"]), sizes)
     elif node not in known:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: replay(n, known, sizes))
         with torch._C._DisableAutocast():
@@ -95,11 +93,13 @@ def _core(
     if not all(map(_fills_its_base, made)):
         raise UnshareableError("a result has gaps in its memory")
 
-    graph, copies = Graph(), dict[Node, Node]()
+    graph, copies = Graph(), dict[Node, Any]()  # a size that is fixed by now becomes a number
     for node in sorted(given, key=_is_size):
-        copies[node] = graph.placeholder(node.name)
-        copies[node].meta["val"] = node.meta["val"]
+        if _is_tensor(node) or not isinstance(layout_of(node.meta["val"]), int):
+            copies[node] = graph.placeholder(node.name)
+            copies[node].meta["val"] = node.meta["val"]
     inputs = dict(copies)
+    copies |= {node: layout_of(node.meta["val"]) for node in given if node not in inputs}
     for node in gm.graph.nodes:
         if node not in copies and node.op != "output":
             copies[node] = graph.node_copy(node, copies.__getitem__)

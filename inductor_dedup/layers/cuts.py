@@ -131,28 +131,39 @@ def _fusions(memory: _Memory, *, relaxed: bool) -> Iterator[tuple[int, int]]:
 def find_cuts(steps: Steps, *, relaxed: bool, fuses_matmuls: bool) -> tuple[list[int], list[int]]:
     """The steps that a piece may start at, and how many operations each step holds.
 
-    ``relaxed`` also cuts a value from a reader behind a barrier, which costs a store. A step that
-    writes an input of the graph, or a tensor that many layers write, is marked to stay outside.
+    ``relaxed`` also cuts a value from a reader behind a barrier, which costs a store. Steps that
+    belong with something far away, such as a write to an input, are marked to stay outside.
     """
     flow = _Flow(steps, Role.FUSIBLE if fuses_matmuls else Role.MATMUL)
     ties = [0] * (len(steps.row) + 1)
+
+    def keep_outside(index: int, why: str) -> None:
+        steps.row[index].outside_because = steps.row[index].outside_because or why
+
+    def is_near(first: int, last: int) -> bool:
+        return last - first <= len(steps.row) // 3
+
     for memory in flow.memories:
-        pairs = list(_fusions(memory, relaxed=relaxed))
-        writes = [use for use in memory.uses if use[1]]
+        pairs, writes = list(_fusions(memory, relaxed=relaxed)), [u for u in memory.uses if u[1]]
+        born = memory.maker.step if memory.maker and _stretches(writes) < _EVERYWHERE else None
         for writer, _ in writes:
-            if memory.maker and _stretches(writes) < _EVERYWHERE:
-                pairs.append((memory.maker.step, writer.step))
+            if born is not None and is_near(born, writer.step):
+                pairs.append((born, writer.step))
             elif not memory.maker or memory.maker.step != writer.step:
-                step = steps.row[writer.step]
-                step.outside_because = step.outside_because or "it writes a tensor from outside"
+                keep_outside(writer.step, "it writes a tensor from outside")
         for first, last in pairs:
-            ties[first + 1] += 1
-            ties[last + 1] -= 1
+            if is_near(first, last):
+                ties[first + 1] += 1
+                ties[last + 1] -= 1
+            else:
+                for end in (first, last):
+                    keep_outside(end, "it may fuse with a node far away")
     tied, weights = list(itertools.accumulate(ties)), [0] * len(steps.row)
     for operation in flow.operations:
         weights[operation.step] += 1
-    cuts = {0, len(steps.row) - 1}  # the last step is the graph's output
-    for before, after in itertools.pairwise(flow.operations):
+    ends = _Operation(-1, Role.BARRIER, 0), _Operation(len(steps.row) - 1, Role.BARRIER, 0)
+    cuts: set[int] = set()  # the last step is the graph's output
+    for before, after in itertools.pairwise((ends[0], *flow.operations, ends[1])):
         if Role.BARRIER in (before.role, after.role):
             cuts.update(range(before.step + 1, after.step + 1))
     return sorted(cut for cut in cuts if not tied[cut]), weights

@@ -59,6 +59,16 @@ def layout_of(value: Any) -> Hashable:
     return None
 
 
+def size_from(layout: Any, symbols: dict[Any, Any]) -> Any:
+    """The size or shape that ``layout_of`` described, computed from the symbols' present values."""
+    if isinstance(layout, (int, tuple)):
+        return (
+            layout if isinstance(layout, int) else torch.Size(size_from(n, symbols) for n in layout)
+        )
+    analysis = find("torch.utils._sympy.reference:PythonReferenceAnalysis")
+    return find("torch.utils._sympy.interp:sympy_interp")(analysis, symbols, layout)
+
+
 class Describer:
     """Describes the nodes of one graph and of its subgraphs."""
 
@@ -125,6 +135,8 @@ class Describer:
             if self._role[value] is Role.DERIVED:
                 reads += (derived := self(value)).reads
                 return "derived", derived.number
+            if self._role[value] is Role.SIZE:
+                return "size", layout_of(roles.value_of(value))
             reads.append(value)
             is_opaque = self._role[value] is Role.STATE or roles.name_of(value) in roles.WRAPPERS
             return "given", None if is_opaque else layout_of(roles.value_of(value))

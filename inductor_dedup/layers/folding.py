@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from . import roles
+from .descriptions import layout_of, size_from
 from .repeats import Occurrence
 from .roles import Role
 from .steps import Steps
@@ -32,13 +33,22 @@ class Piece:
 class _Copier:
     """Copies nodes into a new graph. A view or a size is made again when it is first needed."""
 
-    def __init__(self) -> None:
-        self.graph, self.copies = Graph(), dict[Node, Node]()
+    def __init__(self, steps: Steps) -> None:
+        self.graph, self.copies, self._steps = Graph(), dict[Node, Node](), steps
 
     def __call__(self, node: Node) -> Node:
         if node not in self.copies:
-            self.copies[node] = self.graph.node_copy(node, self)
+            is_size = self._steps.role[node] is Role.SIZE
+            self.copies[node] = self._size(node) if is_size else self.graph.node_copy(node, self)
         return self.copies[node]
+
+    def _size(self, node: Node) -> Node:
+        layout, symbols = layout_of(roles.value_of(node)), self._steps.symbols
+
+        def size(*values: Any) -> Any:
+            return size_from(layout, dict(zip(symbols, values, strict=True)))
+
+        return self.graph.call_function(size, tuple(map(self, symbols.values())))
 
 
 def _is_static(node: Node) -> bool:
@@ -46,9 +56,14 @@ def _is_static(node: Node) -> bool:
     return bool(marked) or isinstance(roles.value_of(node), torch.nn.Parameter)
 
 
-def _extract(gm: GraphModule, occurrences: list[Occurrence], sizes: list[Node]) -> Piece:
-    copy, first = _Copier(), occurrences[0]
-    for node in (*first.inputs, *sizes):
+def _inputs(steps: Steps, occurrence: Occurrence) -> list[Node]:
+    """With all of the graph's symbolic sizes, from which Inductor works out the rest."""
+    return list(dict.fromkeys((*occurrence.inputs, *steps.symbols.values())))
+
+
+def _extract(steps: Steps, occurrences: list[Occurrence]) -> Piece:
+    copy, first = _Copier(steps), occurrences[0]
+    for node in _inputs(steps, first):
         copy.copies[node] = copy.graph.placeholder(node.name)
     for node in (member for step in first.steps for member in step.members):
         copy(node)
@@ -56,21 +71,16 @@ def _extract(gm: GraphModule, occurrences: list[Occurrence], sizes: list[Node]) 
     columns = list(enumerate(zip(*(each.inputs for each in occurrences), strict=True)))
     common = frozenset(index for index, column in columns if len(set(column)) == 1)
     static = tuple(index for index, column in columns if all(map(_is_static, column)))
-    return Piece(gm, copy.graph, common, static)
+    return Piece(steps.gm, copy.graph, common, static)
 
 
 def fold(
     steps: Steps, pieces: list[list[Occurrence]], caller: Callable[[Piece], Callable[..., Any]]
 ) -> Graph:
-    """The graph with a call of ``caller(piece)`` in the place of each occurrence.
-
-    Every call is also given the graph's symbolic sizes, from which Inductor works out the rest.
-    """
-    copy, calls = _Copier(), {}
-    inputs = steps.gm.graph.find_nodes(op="placeholder")
-    sizes = [node for node in inputs if isinstance(roles.value_of(node), torch.SymInt)]
+    """The graph with a call of ``caller(piece)`` in the place of each occurrence."""
+    copy, calls = _Copier(steps), {}
     for occurrences in pieces:
-        call = caller(_extract(steps.gm, occurrences, sizes))
+        call = caller(_extract(steps, occurrences))
         calls |= {each.steps[0]: (call, each) for each in occurrences}
     inside = {step for _, each in calls.values() for step in each.steps}
     for node in steps.gm.graph.nodes:
@@ -79,7 +89,7 @@ def fold(
     for step in steps.row:
         if step in calls:
             call, each = calls[step]
-            results = copy.graph.call_function(call, tuple(map(copy, (*each.inputs, *sizes))))
+            results = copy.graph.call_function(call, tuple(map(copy, _inputs(steps, each))))
             results.meta["stack_trace"] = step.node.meta.get("stack_trace")
             for index, node in enumerate(each.outputs):
                 copy.copies[node] = copy.graph.call_function(operator.getitem, (results, index))

@@ -5,6 +5,7 @@ The calls lie inside Inductor's partitions, so a step replays as many CUDA graph
 
 from __future__ import annotations
 
+import contextvars
 import copy
 from typing import Any
 
@@ -12,11 +13,14 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..context import Context
-from ..support.patching import Patches, find
+from ..support.patching import Patches, exists, find
+from ..support.scoping import scoped
 from .calls import CORES, blank_like, core_op
 
 _PREFIX = "repeated_layer_"
 _WRAPPER = "torch._inductor.codegen.wrapper"
+_UPDATER = "torch._inductor.fx_utils:FakeTensorUpdater._node_invokes_subgraph"
+_lowering = contextvars.ContextVar("lowering", default=False)  # every tensor is fake meanwhile
 
 
 def _copy(gm: GraphModule) -> GraphModule:
@@ -46,7 +50,11 @@ def call_subgraphs(gm: GraphModule) -> GraphModule:
             args = (attribute, names[number], *tensors, *sizes)
             call = gm.graph.call_function(torch.ops.higher_order.invoke_subgraph, args)
         expected = (None, None, *(each.meta["val"] for each in core.inputs))
-        call.meta = {**node.meta, "val": tuple(node.meta["val"]), "eager_input_vals": (expected, {})}
+        call.meta = {
+            **node.meta,
+            "val": tuple(node.meta["val"]),
+            "eager_input_vals": (expected, {}),
+        }
         node.replace_all_uses_with(call)
         gm.graph.erase_node(node)
     if names:
@@ -54,9 +62,12 @@ def call_subgraphs(gm: GraphModule) -> GraphModule:
     return gm
 
 
+def _is_call(node: Node) -> bool:
+    return node.target is torch.ops.higher_order.invoke_subgraph and _is_ours(node.args[1])
+
+
 def _calls_in(graph: Graph) -> list[Node]:
-    found = graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
-    return [node for node in found if _is_ours(node.args[1])]
+    return list(filter(_is_call, graph.nodes))
 
 
 def _is_ours(name: object) -> bool:
@@ -110,20 +121,30 @@ def attach(context: Context, patches: Patches) -> None:
             return original(gm, *args, **kwargs)
         spare = _copy(gm)
         try:
-            return original(gm, *args, **kwargs)
+            with scoped(_lowering, True):
+                return original(gm, *args, **kwargs)
         except Exception as error:
             failure = error
         compiled = original(_inline(spare), *args, **kwargs)  # raises, if the error is the user's
         context.faults.fall_back(["layers"], failure)
         return compiled
 
-    def propagate(original: Any, self: Any, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is not torch.ops.higher_order.invoke_subgraph or not _is_ours(args[1]):
-            return original(self, target, args, kwargs)
-        if args[1] not in (results := vars(self).setdefault("_layer_results", {})):
-            given = [node.meta["val"] for node in args[0].graph.find_nodes(op="placeholder")]
-            results[args[1]] = type(self)(args[0], self._mode).propagate_dont_convert_inputs(*given)
-        return tuple(map(blank_like, results[args[1]]))
+    def propagate(original: Any, self: Any, node: Node) -> Any:
+        if _is_call(node) and node.args[1] not in self.seen_subgraphs:
+            self.seen_subgraphs.add(node.args[1])  # stock would use the strides of this one call
+            subgraph = getattr(self.module, str(node.args[1]))
+            expected = node.meta["eager_input_vals"][0][2:]
+            type(self)(subgraph, self._mode).propagate_dont_convert_inputs(*expected)
+        return original(self, node)
+
+    def fake_call(original: Any, op: Any, subgraph: Any, name: Any, *operands: Any) -> Any:
+        if not (_is_ours(name) and _lowering.get()):
+            return original(op, subgraph, name, *operands)
+        return tuple(blank_like(node.meta["val"]) for node in subgraph.graph.output_node().args[0])
+
+    def follows_operands(original: Any, updater: Any, node: Node, *args: Any, **kwargs: Any) -> Any:
+        # From torch 2.12, it would give a subgraph the strides of one call's operands.
+        return not _is_call(node) and original(updater, node, *args, **kwargs)
 
     def make_subgraph(original: Any, *args: Any, **kwargs: Any) -> Any:
         subgraph = original(*args, **kwargs)
@@ -138,7 +159,7 @@ def attach(context: Context, patches: Patches) -> None:
         aligned = [x if _is_aligned(x) else ir.ExternKernel.copy_input(x) for x in realized]
         with Patches() as undo:  # or its kernels are named after all that leads up to the call
             undo.callback(setattr, ir.IRNode, "_current_origins", ir.IRNode._current_origins)
-            ir.IRNode._current_origins = type(ir.IRNode._current_origins)([inductor.graph.current_node])
+            ir.IRNode._current_origins = type(ir.IRNode._current_origins)()
             outputs = original(subgraph, *aligned)
         _check_outputs(subgraph.graph)
         if why := subgraph.graph.disable_cudagraphs_reason:
@@ -157,8 +178,13 @@ def attach(context: Context, patches: Patches) -> None:
             original(wrapper)
 
     patches.wrap("torch._inductor.compile_fx:_compile_fx_inner", compile_graph)
-    patches.wrap("torch.fx.passes.fake_tensor_prop:FakeTensorProp.call_function", propagate)
+    patches.wrap("torch.fx.passes.fake_tensor_prop:FakeTensorProp.run_node", propagate)
+    patches.wrap("torch._higher_order_ops.invoke_subgraph:InvokeSubgraphHOP.__call__", fake_call)
+    if exists(_UPDATER):
+        patches.wrap(_UPDATER, follows_operands)
     patches.wrap("torch._inductor.graph:GraphLowering.make_subgraph", make_subgraph)
     patches.wrap("torch._inductor.ir:InvokeSubgraph.create", lower_call, "subgraph")
     patches.wrap(f"{_WRAPPER}:PythonWrapperCodegen.codegen_subgraph_common", define, "self")
-    patches.wrap(f"{_WRAPPER}:SubgraphPythonWrapperCodegen.codegen_input_size_asserts", assert_sizes)
+    patches.wrap(
+        f"{_WRAPPER}:SubgraphPythonWrapperCodegen.codegen_input_size_asserts", assert_sizes
+    )

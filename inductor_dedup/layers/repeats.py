@@ -56,6 +56,19 @@ def _best_runs(keys: list[Hashable | None], weights: list[int]) -> list[tuple[in
     return best
 
 
+def _refined(
+    run: tuple[int, list[int]], keys: list[Hashable | None], weights: list[int]
+) -> tuple[int, list[int]]:
+    """Where a run is a pattern of layers, such as three of a kind and another: the commonest."""
+    part = slice(run[1][0], run[1][0] + run[0])
+    for length, starts in _best_runs(keys[part], weights[part])[:1]:
+        inner = slice(part.start + starts[0], part.start + starts[0] + length)
+        if 4 * (len(starts) - 1) * sum(weights[inner]) >= sum(weights[part]):
+            found = [at for at in range(len(keys)) if keys[at : at + length] == keys[inner]]
+            return length, _apart(found, length)
+    return run
+
+
 class _Wiring:
     """Tells which runs of equal steps also pass their tensors alike."""
 
@@ -93,13 +106,15 @@ def find_pieces(steps: Steps, cuts: list[int], weights: list[int]) -> list[list[
     ]
     sizes = [sum(weights[start:end]) for start, end in itertools.pairwise(cuts)]
 
-    def crossings(run: tuple[int, list[int]]) -> int:
+    def cost(run: tuple[int, list[int]]) -> tuple[int, int]:
+        """The calls, then the tensors that cross each."""
         _, found = wiring.occurrence(cuts[run[1][-1]], cuts[run[1][-1] + run[0]])
-        return len(found.inputs) + len(found.outputs)
+        return len(run[1]), len(found.inputs) + len(found.outputs)
 
     pieces, saved = [], 0
     while runs := _best_runs(keys, sizes):
-        (length, starts), alike = min(runs, key=crossings), defaultdict(list)
+        length, starts = _refined(min(runs, key=cost), keys, sizes)
+        alike = defaultdict(list)
         for start in starts:
             key, found = wiring.occurrence(cuts[start], cuts[start + length])
             alike[key].append(found)

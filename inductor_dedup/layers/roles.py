@@ -20,6 +20,7 @@ from ..support.patching import find
 class Role(enum.Enum):
     INPUT = enum.auto()
     DERIVED = enum.auto()  # a view, a size or a subgraph: free to make again wherever it is used
+    SIZE = enum.auto()  # a tensor's size, which the graph's symbols give without that tensor
     EMPTY = enum.auto()  # an allocation, which belongs with its first user
     PART = enum.auto()  # one result of the node that it indexes
     FUSIBLE = enum.auto()

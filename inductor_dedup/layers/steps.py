@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+import torch
 from torch.fx import GraphModule, Node
 
 from ..support.patching import find
@@ -61,6 +62,12 @@ class Steps:
         for node in nodes_of(gm):
             _check_whole(node)
             self.role[node] = Role.STATE if node.op == "output" else roles.role_of(node)
+        self.symbols = {
+            value.node.expr: node
+            for node in gm.graph.find_nodes(op="placeholder")
+            if isinstance(value := roles.value_of(node), torch.SymInt) and value.node.expr.is_Symbol
+        }
+        self.role.update(dict.fromkeys(filter(self._is_known_size, gm.graph.nodes), Role.SIZE))
         pinned = self._pin_what_cannot_move()
         self.describe = Describer(self.role)
         self.row: list[Step] = []
@@ -68,11 +75,17 @@ class Steps:
         for node in gm.graph.nodes:
             if self.role[node] is Role.PART and (whole := self.step_of.get(node.args[0])):
                 self._add(whole, node)
-            elif self.role[node] not in (Role.INPUT, Role.DERIVED, Role.EMPTY):
+            elif self.role[node] not in (Role.INPUT, Role.DERIVED, Role.SIZE, Role.EMPTY):
                 self.row.append(step := Step(node, []))
                 if node in pinned or self.role[node] is Role.STATE:
                     step.outside_because = "the grad mode or autocast changes there"
                 self._add(step, node)
+
+    def _is_known_size(self, node: Node) -> bool:
+        if self.role[node] is not Role.DERIVED or roles.name_of(node) not in ("size", "numel"):
+            return False
+        used = find("torch.fx.experimental.symbolic_shapes:free_symbols")(roles.value_of(node))
+        return set(used) <= self.symbols.keys()
 
     def _pin_what_cannot_move(self) -> set[Node]:
         """A view or an allocation is made where it is used, unless the modes differ there."""

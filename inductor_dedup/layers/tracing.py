@@ -38,6 +38,12 @@ class _Done(BaseException):
     """Takes the graphs out of AOTAutograd, past its handlers, before it compiles them."""
 
 
+def without_aot_cache() -> Any:
+    """A ``with`` block in which AOTAutograd neither reads nor writes its cache."""
+    config = find("torch._functorch:config")
+    return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
 def autocast_state() -> Autocast:
     return tuple((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICES)
 
@@ -153,7 +159,7 @@ def trace(piece: Piece, args: Sequence[Any], options: dict[str, Any], outer: Aut
         stack.enter_context(find("torch._subclasses.functional_tensor:disable_functional_mode")())
         stack.enter_context(find("torch.utils._python_dispatch:_disable_current_modes")())
         stack.enter_context(guards.tracing(guards.TracingContext(fake_mode)))
-        stack.enter_context(find("torch._functorch:config").patch(force_autograd_cache=False))
+        stack.enter_context(without_aot_cache())
         stack.enter_context(_autocasting(outer))
         stack.callback(setattr, fake_mode, "epoch", fake_mode.epoch)
         try:
