@@ -137,7 +137,8 @@ def trace(piece: Piece, args: Sequence[Any], options: dict[str, Any], outer: Aut
         _check(gm)
         if len(gm.graph.output_node().args[0]) != len(module.differentiable):  # type: ignore[arg-type]
             raise UnshareableError("it writes one of its inputs")
-        raise _Done(find("torch._inductor.compile_fx:_recursive_joint_graph_passes")(gm), None)
+        passed = find("torch._inductor.compile_fx:_recursive_joint_graph_passes")(gm)
+        raise _Done(passed or gm, None)  # torch 2.9 returns nothing
 
     def partition(joint: GraphModule, inputs: Any, **more: Any) -> None:
         _check(joint)

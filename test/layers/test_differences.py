@@ -18,7 +18,7 @@ from stacks import (
     stack,
     through,
 )
-from support import start_cold
+from support import TORCH, start_cold
 from torch import nn
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -179,16 +179,21 @@ def test_a_shared_tensor_that_is_written_between_layers(device):
     holder.register_buffer("mask", torch.eye(4, device=device))
 
     def fn(x):
-        x = through(layers[:4])(x)
-        run_bend(holder.mask, 1.0, 0.5, out=holder.mask)
-        return through(layers[4:])(x)
+        for index, layer in enumerate(layers):
+            if index == ODD:
+                run_bend(holder.mask, 1.0, 0.5, out=holder.mask)
+            x = layer(x)
+        return x
 
     check(layers, fn=fn)
-    assert pieces() == (7, 1)
+    assert pieces() == (8, 1)
 
 
 @pytest.mark.parametrize("train", [False, True])
 def test_random_numbers_are_stocks(device, train):
+    if TORCH < (2, 10) and device != "cuda":
+        pytest.skip("this torch asks the driver for random seeds as it compiles")
+
     def layer(_):
         return nn.Sequential(Layer(lambda x: F.dropout(x, 0.5)), Layer())
 
