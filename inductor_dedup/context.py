@@ -31,6 +31,7 @@ class Attached:
     report: Observer
     grids: Grids | None = None
     shapes: Callable[[], None] | None = None
+    gc: Callable[[], None] | None = None
     analyse: AnalysisMemo | None = None
     tune: Chooser | None = None
     compile: CompiledBuilds | None = None

@@ -25,6 +25,8 @@ def wrap_launches(context: Context, patches: Patches) -> None:
                     stages.compile.start_workers(tx)
                 if stages.shapes:
                     stages.shapes()
+                if stages.gc:
+                    stages.gc()
                 if stages.hazards:
                     stages.hazards(variable.kernel)
                 if stages.launches:

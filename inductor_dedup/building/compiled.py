@@ -27,7 +27,7 @@ from ..tuning.first_launch import AUTOTUNER, config_identity
 from . import inductor_pool as pool
 from .builder import Build, Builder, Compile, binaries_are_cached
 from .compilations import Compilation, WorkerBuilds
-from .launchers import Launchers
+from .launchers import Launchers, prepare_triton
 
 _loading_here: contextvars.ContextVar[Choice | None] = contextvars.ContextVar("here", default=None)
 _rehearsing = contextvars.ContextVar("rehearsing", default=False)
@@ -70,6 +70,7 @@ class CompiledBuilds:
         with self._catch_faults():
             if pool.will_compile(tracer) and pool.usable():
                 pool.start()
+                prepare_triton()
 
     def start(self, kernel: KernelText, choice: Choice) -> bool:
         """Start on a kernel that has just been defined. False if there are no workers."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +12,7 @@ import triton
 
 from ..context import Context
 from ..support.memo import Memo
+from ..support.patching import find
 
 
 def build_launcher(signature: dict[str, Any]) -> threading.Thread:
@@ -27,6 +29,21 @@ def build_launcher(signature: dict[str, Any]) -> threading.Thread:
     thread = threading.Thread(target=run, name="inductor_dedup launcher", daemon=True)
     thread.start()
     return thread
+
+
+@functools.cache
+def prepare_triton() -> None:
+    """Have threads do what Triton's first use waits for: hashing itself, and building its driver."""
+
+    def run(path: str) -> None:
+        with contextlib.suppress(Exception):  # stock meets it again, and raises it
+            find(path)()
+
+    for path in (
+        "triton.runtime.cache:triton_key",
+        "triton.runtime:driver.default.get_benchmarker",
+    ):
+        threading.Thread(target=run, args=[path], name="inductor_dedup", daemon=True).start()
 
 
 class Launchers:

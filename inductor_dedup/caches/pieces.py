@@ -71,6 +71,8 @@ def _without_indices(reduced: Any) -> Any:
 
 def _can_share(gm: Any) -> bool:
     """Nothing but its index tells a unique kernel from another."""
+    if hasattr(gm, "compile_subgraph_reason"):  # Dynamo's whole graph, which has no twin
+        return False
     kernels = set(launched_kernels(gm))
     unique = (source_of(jit_function(kernel)).unique_because for kernel in kernels)
     return bool(kernels) and not any(unique) and _is_inference(gm)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -31,6 +31,7 @@ class Role(enum.Enum):
 
 LAUNCH = "triton_kernel_wrapper_mutation"
 WRAPPERS = ("autograd_function_apply", "tag_activation_checkpoint")  # AOTAutograd opens these
+_ALIAS = "inductor_dedup_alias"
 _ATTENTION = "scaled_dot_product_attention"
 _VIEWS = {
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "contiguous", "alias"),
@@ -80,9 +81,18 @@ def memory_of(tensor: torch.Tensor) -> int:
 
 def aliased_input(node: Node) -> Node | None:
     """The input whose memory a node's results lie in, if they all do."""
+    if (place := node.meta.get(_ALIAS)) is not None:
+        return None if place < 0 else cast(Node, tree_leaves((node.args, node.kwargs))[place])
     results = set(map(memory_of, tensors_of(node)))
     inputs = node.all_input_nodes if len(results) == 1 else ()
     return next((each for each in inputs if results == set(map(memory_of, tensors_of(each)))), None)
+
+
+def note_aliases(gm: torch.fx.GraphModule) -> None:
+    """Keep ``aliased_input`` right for copies of these nodes, which share their example values."""
+    for node in gm.graph.nodes:
+        alias, given = aliased_input(node), tree_leaves((node.args, node.kwargs))
+        node.meta[_ALIAS] = next((i for i, each in enumerate(given) if alias and each is alias), -1)
 
 
 def library_op(target: Any) -> Any:

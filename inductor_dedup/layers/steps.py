@@ -45,7 +45,8 @@ class Step:
         return str(jit_function(table.get_kernel(self.node.kwargs["kernel_idx"])).__name__)
 
 
-def _check_whole(node: Node) -> None:
+def check_node(node: Node) -> None:
+    """Raises for a node that keeps its whole graph from being shared."""
     name = roles.name_of(node) if node.op.startswith("call") else ""
     if name in _CHANGES_IN_PLACE:
         raise UnshareableError(f"{name} changes what a tensor is, in place")
@@ -60,7 +61,7 @@ class Steps:
         self.gm = gm
         self.role: dict[Node, Role] = {}
         for node in nodes_of(gm):
-            _check_whole(node)
+            check_node(node)
             self.role[node] = Role.STATE if node.op == "output" else roles.role_of(node)
         self.symbols = {
             value.node.expr: node
