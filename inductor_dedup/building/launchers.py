@@ -33,7 +33,7 @@ def build_launcher(signature: dict[str, Any]) -> threading.Thread:
 
 @functools.cache
 def prepare_triton() -> None:
-    """Have threads do what Triton's first use waits for: hashing itself, and building its driver."""
+    """Have threads do what Triton's first use waits for: hash itself, and build its driver."""
 
     def run(path: str) -> None:
         with contextlib.suppress(Exception):  # stock meets it again, and raises it

@@ -60,7 +60,7 @@ def _run(core: Core, known: dict[Node, Any], sizes: dict[Any, Any]) -> list[Any]
     return core.collect(known, sizes)
 
 
-class _Call(torch.autograd.Function):
+class _Call(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, cores: Cores, known: dict[Node, Any], sizes: Any, *args: Any) -> Any:
         outputs = _run(cores.forward, known, sizes)

@@ -53,7 +53,7 @@ def replay(node: Node, known: dict[Node, Any], sizes: dict[Any, Any]) -> Any:
     elif node not in known:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: replay(n, known, sizes))
         with torch._C._DisableAutocast():
-            known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+            known[node] = node.target(*args, **kwargs)
     return known[node]
 
 
@@ -69,7 +69,7 @@ class Core:
 
     def collect(self, known: dict[Node, Any], sizes: dict[Any, Any]) -> list[Any]:
         """The results, once ``known`` has the inputs and the outputs."""
-        found = [node and replay(node, known, sizes) for node in self.results]
+        found: list[Any] = [node and replay(node, known, sizes) for node in self.results]
         return [each.clone() if i in self.to_copy else each for i, each in enumerate(found)]
 
 
@@ -183,6 +183,6 @@ def make_cores(traced: Traced, common: frozenset[int]) -> Cores:
         return Cores(arguments, forward, hoisted, traced.differentiable, [])
     saved, gm = _save_bases(traced, list(filter(_is_size, arguments)))
     forward = _core(traced.forward, results, saved, hoisted)
-    backward = _core(gm, gm.graph.output_node().args[0])  # type: ignore[arg-type]
+    backward = _core(gm, gm.graph.output_node().args[0])
     given = list(filter(_is_tensor, gm.graph.find_nodes(op="placeholder")))
     return Cores(arguments, forward, hoisted, traced.differentiable, saved, backward, given)

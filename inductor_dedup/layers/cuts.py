@@ -81,7 +81,7 @@ class _Flow:
         if role is Role.PART:
             whole = self._memory(node.all_input_nodes[0], held)
             if isinstance(whole, (tuple, list)):
-                held[node] = whole[node.args[1]]  # type: ignore[index]
+                held[node] = whole[node.args[1]]
             else:
                 held[node] = whole and self._new(node, whole.maker)
         elif roles.name_of(node) in roles.WRAPPERS:
@@ -121,7 +121,8 @@ def _fusions(memory: _Memory, *, relaxed: bool) -> Iterator[tuple[int, int]]:
     maker, stored = memory.maker, relaxed or _stretches(memory.uses) >= _EVERYWHERE
     for user, writes in memory.uses:
         if maker and maker.role in (Role.FUSIBLE, Role.MATMUL) and user.role is Role.FUSIBLE:
-            if not (stored and user.barriers_before > maker.barriers_before):
+            read_back = stored and user.barriers_before > maker.barriers_before
+            if not read_back:
                 yield maker.step, user.step
         stored |= user.role is not Role.FUSIBLE
         if writes:

@@ -14,7 +14,7 @@ from . import roles
 from .descriptions import layout_of, size_from
 from .repeats import Occurrence
 from .roles import Role
-from .steps import Steps
+from .steps import Step, Steps
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ def fold(
     steps: Steps, pieces: list[list[Occurrence]], caller: Callable[[Piece], Callable[..., Any]]
 ) -> Graph:
     """The graph with a call of ``caller(piece)`` in the place of each occurrence."""
-    copy, calls = _Copier(steps), {}
+    copy = _Copier(steps)
+    calls: dict[Step, tuple[Callable[..., Any], Occurrence]] = {}
     for occurrences in pieces:
         call = caller(_extract(steps, occurrences))
         calls |= {each.steps[0]: (call, each) for each in occurrences}

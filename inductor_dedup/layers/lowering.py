@@ -74,20 +74,25 @@ def _is_ours(name: object) -> bool:
     return isinstance(name, str) and name.startswith(_PREFIX)
 
 
-def _inline(gm: GraphModule) -> GraphModule:
-    """Write every call out in full, which gives Inductor a graph like stock's."""
-    for call in _calls_in(gm.graph):
-        body = getattr(gm, str(call.args[1])).graph
-        given: Any = dict(zip(body.find_nodes(op="placeholder"), call.args[2:], strict=True))
+def write_out(gm: GraphModule, calls: list[Node]) -> GraphModule:
+    """Replace these calls of ``invoke_subgraph`` by the nodes of their subgraphs."""
+    names = {call.all_input_nodes[0].target for call in calls}
+    for call in calls:
+        attribute = call.all_input_nodes[0]
+        body = getattr(gm, str(attribute.target))
+        for name, inner in body.named_children():
+            setattr(gm, name, inner)
+        given: Any = dict(zip(body.graph.find_nodes(op="placeholder"), call.args[2:], strict=True))
         with gm.graph.inserting_before(call):
-            outputs: Any = gm.graph.graph_copy(body, given)
+            outputs: Any = gm.graph.graph_copy(body.graph, given)
         for user in list(call.users):
             user.replace_all_uses_with(outputs[user.args[1]])
             gm.graph.erase_node(user)
-        attribute = call.all_input_nodes[0]
         gm.graph.erase_node(call)
-        gm.graph.erase_node(attribute)
-    gm.delete_all_unused_submodules()
+        if not attribute.users:
+            gm.graph.erase_node(attribute)
+    for name in names - {node.target for node in gm.graph.find_nodes(op="get_attr")}:
+        delattr(gm, str(name))
     gm.recompile()
     return gm
 
@@ -125,7 +130,8 @@ def attach(context: Context, patches: Patches) -> None:
                 return original(gm, *args, **kwargs)
         except Exception as error:
             failure = error
-        compiled = original(_inline(spare), *args, **kwargs)  # raises, if the error is the user's
+        whole = write_out(spare, _calls_in(spare.graph))
+        compiled = original(whole, *args, **kwargs)  # raises, if the error is the user's
         context.faults.fall_back(["layers"], failure)
         return compiled
 

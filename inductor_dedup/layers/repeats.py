@@ -38,7 +38,8 @@ def _best_runs(keys: list[Hashable | None], weights: list[int]) -> list[tuple[in
     """The length and the starts of each repeated run that saves most. None matches nothing."""
     before = [0, *itertools.accumulate(weights)]
     free = [index for index, key in enumerate(keys) if key is not None]
-    total, most, best = sum(weights[index] for index in free), 0, []
+    total, most = sum(weights[index] for index in free), 0
+    best: list[tuple[int, list[int]]] = []
     groups, length = [free], 0
     while groups:
         longer = defaultdict(list)

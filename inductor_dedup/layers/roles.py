@@ -89,7 +89,7 @@ def aliased_input(node: Node) -> Node | None:
 
 
 def note_aliases(gm: torch.fx.GraphModule) -> None:
-    """Keep ``aliased_input`` right for copies of these nodes, which share their example values."""
+    """Keep ``aliased_input`` right once regions are written out, and their example values mix."""
     for node in gm.graph.nodes:
         alias, given = aliased_input(node), tree_leaves((node.args, node.kwargs))
         node.meta[_ALIAS] = next((i for i, each in enumerate(given) if alias and each is alias), -1)
@@ -131,9 +131,9 @@ def role_of(node: Node) -> Role:
         return Role.INPUT if tensors_of(node) else Role.DERIVED
     if library_op(node.target) or isinstance(node.target, torch._ops.HigherOrderOperator):
         return Role.BARRIER
-    if node.target is operator.getitem and isinstance(source := node.args[0], Node):
-        if not isinstance(value_of(source), torch.Tensor):
-            return Role.DERIVED if role_of(source) is Role.DERIVED else Role.PART
+    source = node.args[0] if node.target is operator.getitem else None
+    if isinstance(source, Node) and not isinstance(value_of(source), torch.Tensor):
+        return Role.DERIVED if role_of(source) is Role.DERIVED else Role.PART
     if not _is_torchs(node) or node.meta.get("unbacked_bindings") or _is_random(node):
         return Role.BARRIER if name == _ATTENTION else Role.FUSIBLE
     if isinstance(value, (*_SCALARS, torch.Size)) and name in ("size", "stride", "numel"):
@@ -156,7 +156,7 @@ def written_by(node: Node) -> list[Node]:
     if name_of(node) == LAUNCH:
         given: Any = node.kwargs
         analyse = find("torch._higher_order_ops.triton_kernel_wrap:get_mutated_tensors")
-        values = dict(torch.fx.map_arg(given["kwargs"], value_of))  # type: ignore[arg-type]
+        values = dict(torch.fx.map_arg(given["kwargs"], value_of))
         indices = given["kernel_idx"], given["constant_args_idx"]
         names = analyse(*indices, values, given["tma_descriptor_metadata"])
         written = [given["kwargs"].get(name) for name in names]

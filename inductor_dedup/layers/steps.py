@@ -96,9 +96,9 @@ class Steps:
             changes += self.role[node] is Role.STATE
         pinned = set()
         for node in self.gm.graph.nodes:
-            if self.role[node] in (Role.DERIVED, Role.EMPTY) and roles.tensors_of(node):
-                if any(period[user] != period[node] for user in node.users):
-                    pinned.add(node)
+            moves = self.role[node] in (Role.DERIVED, Role.EMPTY) and roles.tensors_of(node)
+            if moves and any(period[user] != period[node] for user in node.users):
+                pinned.add(node)
         self.role.update(dict.fromkeys(pinned, Role.FUSIBLE))
         return pinned
 

@@ -63,7 +63,7 @@ def _autocasting(state: Autocast) -> Iterator[None]:
         apply(before)
 
 
-class _Forward(torch.nn.Module):
+class _Forward(torch.nn.Module):  # type: ignore[misc]
     """The piece, under the autocast state of its call. Its backward pass runs under the graph's."""
 
     def __init__(self, piece: Piece) -> None:
@@ -92,9 +92,9 @@ def _check_op(op: Any, node: Node) -> None:
         raise UnshareableError("Inductor chooses a convolution's layout for the whole graph")
     names = [each.name for each in op._schema.arguments]
     given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-    if torch._C.Tag.nondeterministic_seeded in op.tags:
-        if op is not node.target or "dropout_p" not in names or given.get("dropout_p", 0) != 0:
-            raise UnshareableError("it draws random numbers")
+    no_dropout = op is node.target and "dropout_p" in names and given.get("dropout_p", 0) == 0
+    if torch._C.Tag.nondeterministic_seeded in op.tags and not no_dropout:
+        raise UnshareableError("it draws random numbers")
 
 
 def _check(gm: GraphModule) -> None:
@@ -135,7 +135,7 @@ def trace(piece: Piece, args: Sequence[Any], options: dict[str, Any], outer: Aut
 
     def inference(gm: GraphModule, _: Any) -> None:
         _check(gm)
-        if len(gm.graph.output_node().args[0]) != len(module.differentiable):  # type: ignore[arg-type]
+        if len(gm.graph.output_node().args[0]) != len(module.differentiable):
             raise UnshareableError("it writes one of its inputs")
         passed = find("torch._inductor.compile_fx:_recursive_joint_graph_passes")(gm)
         raise _Done(passed or gm, None)  # torch 2.9 returns nothing

@@ -18,13 +18,13 @@ import torch
 from ..building.inductor_pool import will_compile
 from ..context import Context
 from ..layers import roles
+from ..layers.lowering import write_out
 from ..support.patching import Patches, exists, find
 from ..support.scoping import scoped
 from ..tracing.graphs import triton_op_name
 from . import reuse
 from .reuse import REGIONS
 
-_INLINE = "torch._higher_order_ops.passes.inline_invoke_subgraph:inline_invoke_subgraph_nodes"
 _SHORTEST_STACK = 4  # layers; one is traced as stock does, and one as a region
 _SPARE_MISSES = 2  # regions that may be traced in vain, beyond one for each that is repeated
 _in_layer = contextvars.ContextVar("in_layer", default=False)
@@ -82,7 +82,7 @@ def _nodes_since(output: Any, count: int) -> list[torch.fx.Node]:
 
 def attach(context: Context, patches: Patches) -> bool:
     """False where Dynamo cannot repeat a region."""
-    if not (exists(f"{REGIONS}:stamp_out_subgraph") and exists(_INLINE)):
+    if not exists(f"{REGIONS}:stamp_out_subgraph"):
         return False
     variables, restart = find("torch._dynamo:variables"), find("torch._dynamo.exc:RestartAnalysis")
     region = find(f"{REGIONS}:InvokeSubgraphHigherOrderVariable")
@@ -148,11 +148,9 @@ def attach(context: Context, patches: Patches) -> bool:
 
     def call_backend(original: Any, output: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
         if calls := [node for node in gm.graph.nodes if node.meta.get(reuse.MARK)]:
-            for name in dict.fromkeys(node.args[0].target for node in calls):
-                roles.note_aliases(getattr(gm, name))
-            find(_INLINE)(gm, calls)
-            gm.delete_all_unused_submodules()
-            gm.recompile()
+            for module in {gm, *(getattr(gm, node.args[0].target) for node in calls)}:
+                roles.note_aliases(module)
+            write_out(gm, calls)
         if repeated := _stacks(output).repeated:
             context.ledger.avoid("traces", repeated)
         return original(output, gm, *args, **kwargs)

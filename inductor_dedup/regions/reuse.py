@@ -74,7 +74,11 @@ def key_of(module: Any, tx: Any, args: Any, kwargs: Any) -> str | None:
     return repr((id(type(module.value)), _modes(), sources, same, offsets))
 
 
-def _check_body(body: Any) -> None:
+def _check_body(body: Any, modules: dict[str, Any]) -> None:
+    for node in body.graph.find_nodes(op="get_attr"):  # which the whole graph will have to hold
+        inner = getattr(body, node.target, None)
+        if not isinstance(inner, torch.fx.GraphModule) or inner is not modules.get(node.target):
+            raise UnshareableError("it uses a constant of the graph")
     for node in nodes_of(body):
         check_node(node)
         if node.meta.get("unbacked_bindings") or node.meta.get("custom"):
@@ -100,7 +104,7 @@ def tracing(tx: Any) -> Iterator[Attempt]:
     )
     calls[-1].meta[MARK] = True
     if not attempt.repeated:
-        _check_body(tx.output.nn_modules[calls[-1].args[0].target])
+        _check_body(tx.output.nn_modules[calls[-1].args[0].target], tx.output.nn_modules)
 
 
 def _mover(entry: Any, fingerprint: Any) -> Callable[[Any], Any]:

@@ -5,6 +5,7 @@ import tempfile
 import pytest
 import torch
 from cases import CASES, ramp
+from stacks import WIDTH, check, pieces, stack, through
 from support import (
     BY_SIZE,
     TORCH,
@@ -84,6 +85,22 @@ def test_standalone_compile_runs_without_the_package(form, x, tmp_path):
 
     assert_runs_with_no_work(torch.compile(model, backend=backend, dynamic=False), x)
     assert load_elsewhere(form, tmp_path / "artifact", "without") == NO_WORK
+
+
+def test_standalone_compile_of_shared_layers_runs_without_the_package(device, installed, tmp_path):
+    layers, given = stack(device), []
+
+    def backend(gm, inputs):
+        artifact = torch._inductor.standalone_compile(gm, inputs, dynamic_shapes="from_graph")
+        artifact.save(path=str(tmp_path / "artifact"))
+        return lambda *args: given.append(args) or artifact(*args)
+
+    check(layers, backend=backend, mode=None)
+    assert pieces() == (6, 1)
+    x = next(each for each in given[0] if each.shape == (4, WIDTH))
+    with testing.record(), torch.no_grad():
+        torch.save((given[0], through(layers)(x)), tmp_path / "artifact.pt")
+    assert load_elsewhere("binary", tmp_path / "artifact", "without") == [0, 0, [None] * 6]  # no config
 
 
 @pytest.mark.gpu

@@ -148,17 +148,17 @@ def test_a_layer_with_a_side_effect(device):
 def test_a_layer_that_draws_from_pythons_generator(device):
     class Drawing(Scaled):
         def forward(self, x):
-            return super().forward(x) + random.random()
+            random.randint(0, 9)
+            return super().forward(x)
 
     layers = scaled(device, Drawing)
-    compiled, found = torch.compile(through(layers), **STATIC), []
+    compiled, following = torch.compile(through(layers), **STATIC), []
     with testing.record():
-        results(compiled, layers, 4, train=False)
-        for fn in (compiled, through(layers)):
+        for fn in (compiled, compiled, through(layers)):
             random.seed(0)
-            found.append(results(fn, layers, 4, train=False))
-    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
-    assert repeated() == 0
+            results(fn, layers, 4, train=False)
+            following.append(random.random())
+    assert (following[1], repeated()) == (following[2], 0)
 
 
 def test_a_layer_that_returns_its_input(device):
