@@ -59,7 +59,7 @@ def test_ddp_shares_within_each_bucket(device, monkeypatch):
     wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=bucket / 2**20)
     got = trained(model, torch.compile(wrapped, dynamic=False), device)
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
-    assert pieces() == (12, 2)
+    assert pieces() == (11, 2)  # a bucket ends at a weight, in the middle of a layer
 
 
 def test_fsdp2_shares_within_each_unit(device):
