@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ..mends.views.bases import certainly, is_dense, span
+from ..mends.views.bases import is_dense
 from .descriptions import UnshareableError, layout_of, size_from
+from .roles import fills
 from .tracing import Traced
 
 aten = torch.ops.aten
@@ -41,9 +42,7 @@ def _is_size(node: Node) -> bool:
 
 
 def _fills_its_base(node: Node) -> bool:
-    view, base = node.meta["val"], _base(node).meta["val"]
-    same = view.dtype == base.dtype and certainly(span(view) == span(base))
-    return same and is_dense(view) and certainly(view.storage_offset() == 0)
+    return fills(node.meta["val"], _base(node).meta["val"])
 
 
 def replay(node: Node, known: dict[Node, Any], sizes: dict[Any, Any]) -> Any:

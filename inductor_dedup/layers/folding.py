@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from . import roles
-from .descriptions import layout_of, size_from
+from .descriptions import UnshareableError, layout_of, size_from
 from .repeats import Occurrence
 from .roles import Role
 from .steps import Step, Steps
@@ -61,6 +63,42 @@ def _inputs(steps: Steps, occurrence: Occurrence) -> list[Node]:
     return list(dict.fromkeys((*occurrence.inputs, *steps.symbols.values())))
 
 
+def _uses(steps: Steps, node: Node) -> Iterator[tuple[Node, Step]]:
+    """Each step that is given ``node`` or something derived from it, with what it is given."""
+    for user in node.users:
+        if steps.role[user] is Role.DERIVED:
+            yield from _uses(steps, user)
+        elif step := steps.step_of.get(user):
+            yield node, step
+
+
+def _final_view(steps: Steps, occurrence: Occurrence, output: Node) -> Node:
+    """The one view of all of ``output`` that is used afterwards, if no piece can hold its users."""
+    uses = [(view, step) for view, step in _uses(steps, output) if step not in occurrence.steps]
+    view, whole, part = uses[0][0], roles.value_of(output), roles.value_of(uses[0][0])
+    for other, step in uses:
+        if other is not view or not step.outside_because or steps.role[step.node] is Role.STATE:
+            return output
+    if steps.period[view] != steps.period[output] or steps.sources(view) != [output]:
+        return output
+    tensors = isinstance(whole, torch.Tensor) and isinstance(part, torch.Tensor)
+    return view if tensors and roles.fills(part, whole) else output
+
+
+def _ending_in_views(steps: Steps, occurrences: list[Occurrence]) -> list[Occurrence]:
+    """Move the views that lead to an op such as attention into the piece, to be traced once."""
+    columns = []
+    for column in zip(*(each.outputs for each in occurrences), strict=True):
+        views = tuple(map(functools.partial(_final_view, steps), occurrences, column))
+        alike = False
+        with contextlib.suppress(UnshareableError):
+            derived = all(view is not output for view, output in zip(views, column, strict=True))
+            alike = derived and len({steps.describe(view).number for view in views}) == 1
+        columns.append(views if alike else column)
+    rows = zip(occurrences, *columns, strict=True)
+    return [replace(each, outputs=outputs) for each, *outputs in rows]
+
+
 def _extract(steps: Steps, occurrences: list[Occurrence]) -> Piece:
     copy, first = _Copier(steps), occurrences[0]
     for node in _inputs(steps, first):
@@ -80,7 +118,7 @@ def fold(
     """The graph with a call of ``caller(piece)`` in the place of each occurrence."""
     copy = _Copier(steps)
     calls: dict[Step, tuple[Callable[..., Any], Occurrence]] = {}
-    for occurrences in pieces:
+    for occurrences in (_ending_in_views(steps, each) for each in pieces):
         call = caller(_extract(steps, occurrences))
         calls |= {each.steps[0]: (call, each) for each in occurrences}
     inside = {step for _, each in calls.values() for step in each.steps}

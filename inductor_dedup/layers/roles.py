@@ -14,6 +14,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from ..mends.views.bases import certainly, is_dense, span
 from ..support.patching import find
 
 
@@ -77,6 +78,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def memory_of(tensor: torch.Tensor) -> int:
     """Equal for tensors that share their storage."""
     return int(tensor.untyped_storage()._cdata) if is_plain(tensor) else id(tensor)
+
+
+def fills(view: torch.Tensor, base: torch.Tensor) -> bool:
+    """Whether a view covers the memory of its base, each element once."""
+    same = view.dtype == base.dtype and certainly(span(view) == span(base))
+    return same and is_dense(view) and certainly(view.storage_offset() == 0)
 
 
 def aliased_input(node: Node) -> Node | None:

@@ -69,6 +69,7 @@ class Steps:
             if isinstance(value := roles.value_of(node), torch.SymInt) and value.node.expr.is_Symbol
         }
         self.role.update(dict.fromkeys(filter(self._is_known_size, gm.graph.nodes), Role.SIZE))
+        self.period: dict[Node, int] = {}  # how often the modes have changed before each node
         pinned = self._pin_what_cannot_move()
         self.describe = Describer(self.role)
         self.row: list[Step] = []
@@ -90,7 +91,7 @@ class Steps:
 
     def _pin_what_cannot_move(self) -> set[Node]:
         """A view or an allocation is made where it is used, unless the modes differ there."""
-        changes, period = 0, {}
+        changes, period = 0, self.period
         for node in self.gm.graph.nodes:
             period[node] = changes
             changes += self.role[node] is Role.STATE

@@ -100,7 +100,11 @@ def test_standalone_compile_of_shared_layers_runs_without_the_package(device, in
     x = next(each for each in given[0] if each.shape == (4, WIDTH))
     with testing.record(), torch.no_grad():
         torch.save((given[0], through(layers)(x)), tmp_path / "artifact.pt")
-    assert load_elsewhere("binary", tmp_path / "artifact", "without") == [0, 0, [None] * 6]  # no config
+    assert load_elsewhere("binary", tmp_path / "artifact", "without") == [
+        0,
+        0,
+        [None] * 6,
+    ]  # no config
 
 
 @pytest.mark.gpu

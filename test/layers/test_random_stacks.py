@@ -48,7 +48,7 @@ STEPS = {
     "largest": lambda a, b, w: a - b.max(1, keepdim=True).values,
     "in place": lambda a, b, w: in_place(a, b),
     "attention": lambda a, b, w: attend(a.contiguous()),
-    "partition": lambda a, b, w: split(a.contiguous()),
+    "partition": lambda a, b, w: split(a.contiguous().t()).t(),
     "overwritten": lambda a, b, w: overwritten(a.contiguous().detach()) + b,
 }
 

@@ -1,5 +1,6 @@
 """Layers that are the same are compiled once, and compute what they did."""
 
+import functools
 import re
 
 import pytest
@@ -22,6 +23,7 @@ from stacks import (
 )
 from support import restart, stable, start_cold
 from torch._dynamo.utils import counters
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.utils.checkpoint import checkpoint
 
 import inductor_dedup
@@ -72,6 +74,26 @@ def test_partitions_stay_as_they_are_and_share_the_piece(device, train, dynamic)
     assert count(r"= torch.ops.cases.split", ours) == [6] * (1 + train)
     stock = as_stock(layers, **settings)
     assert count("def partition_", ours) == count("def partition_", stock) == [7] * (1 + train)
+
+
+@pytest.mark.parametrize(("train", "whole"), [(True, True), (False, False)])
+def test_the_views_that_lead_to_attention_are_part_of_the_piece(device, train, whole):
+    def middle(x):
+        halves = x.view(-1, 2, WIDTH // 2).transpose(0, 1)
+        given = halves.permute(1, 0, 2) if whole else halves[:1].transpose(0, 1).expand(-1, 2, -1)
+        return split(given).reshape(x.shape).tanh()
+
+    graphs = []
+
+    def keep(gm, *args, **kwargs):
+        graphs.append([node.target for node in gm.graph.nodes])
+        return compile_fx_inner(gm, *args, **kwargs)
+
+    layers = stack(device, lambda _: Layer(middle))
+    backend = functools.partial(compile_fx, inner_compile=keep)
+    check(layers, train=train, backend=backend, mode=None, dynamic=None, rows=(5, 7))
+    assert pieces() == (5, 1)
+    assert graphs[0].count(torch.ops.aten.permute.default) == (2 if whole else 14)
 
 
 @both
