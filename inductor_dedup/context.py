@@ -14,6 +14,7 @@ from .support.faults import CatchFaults, Faults
 from .support.memo import Memo
 
 if TYPE_CHECKING:
+    from .backports.full_collections import Postponement
     from .building.compiled import CompiledBuilds
     from .mends.names import CompleteDefinitions
     from .mends.stale_ops import OpLaunches
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from .tuning.chooser import Chooser
 
 T = TypeVar("T")
+Wrapper = Callable[..., Any]  # called with a function of torch's, then with its arguments
 
 
 class Attached:
@@ -31,7 +33,8 @@ class Attached:
     report: Observer
     grids: Grids | None = None
     shapes: Callable[[], None] | None = None
-    gc: Callable[[], None] | None = None
+    gc: Postponement | None = None
+    stack: Wrapper | None = None
     analyse: AnalysisMemo | None = None
     tune: Chooser | None = None
     compile: CompiledBuilds | None = None
@@ -41,6 +44,8 @@ class Attached:
     op_keys: OpLaunches | None = None
     launches: Callable[..., tuple[Any, Any]] | None = None
     hazards: Callable[[Any], None] | None = None
+    layers: Wrapper | None = None
+    regions: Wrapper | None = None
 
 
 @dataclass

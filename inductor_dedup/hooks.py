@@ -1,4 +1,4 @@
-"""The moments that several stages act at: a traced launch, a kernel's text, a graph's compile."""
+"""The moments that several stages act at: a traced launch, a kernel's text, a compile."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from .caches import keys
-from .context import Context
+from .context import Context, Wrapper
 from .support.patching import Patches
 from .tracing import declarations
 
@@ -26,7 +26,7 @@ def wrap_launches(context: Context, patches: Patches) -> None:
                 if stages.shapes:
                     stages.shapes()
                 if stages.gc:
-                    stages.gc()
+                    stages.gc.start()
                 if stages.hazards:
                     stages.hazards(variable.kernel)
                 if stages.launches:
@@ -61,6 +61,25 @@ def wrap_kernel_texts(context: Context, patches: Patches) -> None:
     patches.wrap(f"torch._inductor.codegen.wrapper:{name}", text, "kernel")
 
 
+def _inside(wrappers: list[Wrapper | None], function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function`` within the wrappers of the stages that are on, the first outermost."""
+    for wrapper in filter(None, reversed(wrappers)):
+        function = functools.partial(wrapper, function)
+    return function
+
+
+def wrap_frames(context: Context, patches: Patches) -> None:
+    """Act around Dynamo's compile of each frame."""
+    stages = context.attached
+
+    def compile_frame(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        wrappers = [stages.stack, stages.gc.around_frame if stages.gc else None, stages.regions]
+        with stages.report.part("dynamo"):
+            return _inside(wrappers, original)(*args, **kwargs)
+
+    patches.wrap("torch._dynamo.convert_frame:_compile", compile_frame)
+
+
 def wrap_compiles(
     context: Context, patches: Patches, using_tree: Callable[[], AbstractContextManager[Any]]
 ) -> None:
@@ -76,5 +95,14 @@ def wrap_compiles(
             stack.enter_context(keys.checking_hits())
             return original(*args, **kwargs)
 
-    for name, part in (("compile_fx", "aot_autograd"), ("_compile_fx_inner", "inductor")):
-        patches.wrap(f"torch._inductor.compile_fx:{name}", functools.partial(compile_graph, part))
+    def whole(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        compile_it = functools.partial(compile_graph, "aot_autograd", original)
+        return _inside([stages.stack], compile_it)(*args, **kwargs)
+
+    def lowered(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        compile_it = functools.partial(compile_graph, "inductor", original)
+        return _inside([stages.stack, stages.layers], compile_it)(*args, **kwargs)
+
+    # `standalone_compile` enters the first without Dynamo, and a backward graph only the second.
+    patches.wrap("torch._inductor.compile_fx:compile_fx", whole)
+    patches.wrap("torch._inductor.compile_fx:_compile_fx_inner", lowered)

@@ -23,13 +23,14 @@ class Stage(NamedTuple):
 _TRACED, _DEFINED = ("launch_hook",), ("launch_hook", "define")
 TABLE = (  # in the order of attaching
     Stage("launch_hook", "hooks:wrap_launches", public=False),
+    Stage("frame_hook", "hooks:wrap_frames", public=False),
     Stage("phases", "reporting.phases:attach", public=False),
     Stage("text_hook", "hooks:wrap_kernel_texts", public=False),
     Stage("cdiv", "tracing.grids:fold_helpers"),
     Stage("grids", "tracing.grids:Grids", _TRACED),
     Stage("shapes", "backports.dynamic_shapes:attach", _TRACED),
-    Stage("gc", "backports.full_collections:attach", _TRACED),
-    Stage("stack", "support.stack:attach"),
+    Stage("gc", "backports.full_collections:attach", (*_TRACED, "frame_hook")),
+    Stage("stack", "support.stack:attach", ("frame_hook",)),
     Stage("aot_key", "caches.pieces:attach"),
     Stage("decompose", "tracing.decomposition:attach"),
     Stage("analyse", "tracing.analysis:AnalysisMemo", ("text_hook",)),
@@ -45,7 +46,7 @@ TABLE = (  # in the order of attaching
     Stage("launches", "mends.launches:attach", _TRACED),
     Stage("hazards", "mends.skipped_python:attach", _TRACED),
     Stage("layers", "layers:attach", _DEFINED, changes_output=True),
-    Stage("regions", "regions:attach", (*_DEFINED, "layers")),
+    Stage("regions", "regions:attach", (*_DEFINED, "frame_hook", "layers")),
 )
 STAGES = tuple(stage.name for stage in TABLE if stage.public)
 TRACE_STAGES = ("cdiv", "grids", "shapes", "gc", "aot_key", "decompose")  # `trace`, in `disable`

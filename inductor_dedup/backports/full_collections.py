@@ -8,12 +8,11 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from ..context import Context
 from ..support.forking import Lock, reset_in_children
-from ..support.patching import Patches, exists
+from ..support.patching import exists
 from ..support.scoping import scoped
 
 _RARELY = 1000  # passes over the middle generation between full ones; Python's default is 10
@@ -58,18 +57,17 @@ _deferral = _Deferral()
 _until_compiled = contextvars.ContextVar[list[contextlib.ExitStack] | None]("gc", default=None)
 
 
-def attach(context: Context, patches: Patches) -> Callable[[], None] | bool:
-    """The ``gc`` stage. Returns what to call at a traced launch: they wait from there on."""
-    if exists("torch._dynamo.config:gc_gen2_threshold_during_compile"):
-        return False
+class Postponement:
+    """The ``gc`` stage. Full collections wait from a frame's first launch until it is compiled."""
 
-    def compile_frame(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def around_frame(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack, scoped(_until_compiled, [stack]):
             return original(*args, **kwargs)
 
-    def start() -> None:
+    def start(self) -> None:
         if waiting := _until_compiled.get():
             waiting.pop().enter_context(_deferral.held())
 
-    patches.wrap("torch._dynamo.convert_frame:_compile", compile_frame)
-    return start
+
+def attach(context: object, patches: object) -> Postponement | bool:
+    return not exists("torch._dynamo.config:gc_gen2_threshold_during_compile") and Postponement()

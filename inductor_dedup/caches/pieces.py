@@ -29,6 +29,7 @@ _MODULE = "torch._functorch._aot_autograd.autograd_cache"
 _INDEX = re.compile(r"\b(kernel_idx|constant_args_idx) = \d+")
 _REDUCER = "_reduce_graph_module_for_cache_key"  # in later releases
 _ATTRIBUTE = "_inductor_dedup_pieces"
+_NESTED = "_inductor_dedup_nested"
 
 
 def _is_inference(gm: Any) -> bool:
@@ -71,8 +72,6 @@ def _without_indices(reduced: Any) -> Any:
 
 def _can_share(gm: Any) -> bool:
     """Nothing but its index tells a unique kernel from another."""
-    if hasattr(gm, "compile_subgraph_reason"):  # Dynamo's whole graph, which has no twin
-        return False
     kernels = set(launched_kernels(gm))
     unique = (source_of(jit_function(kernel)).unique_because for kernel in kernels)
     return bool(kernels) and not any(unique) and _is_inference(gm)
@@ -88,6 +87,7 @@ def attach(context: Context, patches: Patches) -> None:
         # `standalone_compile` opens a context of its own for each piece, inside the compile's.
         original(traced, *args, **kwargs)
         setattr(traced, _ATTRIBUTE, getattr(tracing(), _ATTRIBUTE, {}))
+        setattr(traced, _NESTED, tracing() is not None)
 
     def new_pickler(original: Any, pickler: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
         original(pickler, gm, *args, **kwargs)
@@ -111,7 +111,11 @@ def attach(context: Context, patches: Patches) -> None:
             return key
         with context.faults.catching("aot_key"):
             earlier = getattr(tracing(), _ATTRIBUTE, None)
-            if earlier is None or not (context.enabled() and _can_share(value.gm)):
+            if earlier is None or not context.enabled():
+                return key
+            if hasattr(value.gm, "compile_subgraph_reason") and not getattr(tracing(), _NESTED):
+                return key  # Dynamo's whole graph, which has no twin
+            if not _can_share(value.gm):
                 return key
             if (ties := _ties_between(value.example_inputs)) is None:
                 return key

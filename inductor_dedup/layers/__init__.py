@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from ..context import Context
+from ..context import Context, Wrapper
 from ..support.patching import Patches, find
 from ..support.scoping import scoped
 from ..tracing import graphs
@@ -87,8 +87,11 @@ def _again(compile_graph: Any, gm: GraphModule, args: Any, options: dict[str, An
         return compile_graph(gm, args, **{**options, "pre_grad_passes": None})
 
 
-def attach(context: Context, patches: Patches) -> None:
-    """Fold each graph that Inductor hands to AOTAutograd. If that fails, hand it over as it is."""
+def attach(context: Context, patches: Patches) -> Wrapper:
+    """Fold each graph that Inductor hands to AOTAutograd. If that fails, hand it over as it is.
+
+    Returns what wraps Inductor's compile of each graph that comes of it.
+    """
     restart = find("torch._dynamo.exc:RestartAnalysis")
     core_op()
 
@@ -133,14 +136,14 @@ def attach(context: Context, patches: Patches) -> None:
             kwargs["graph"] = graph
         original(self, module, *args, **kwargs)
 
-    def inductor(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def inductor(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if this := _compiling.get():
             this.reached_inductor = True
-        return original(*args, **kwargs)
+        return lowering.lower(context, original, *args, **kwargs)
 
     tracing.attach(patches)
-    lowering.attach(context, patches)
+    lowering.attach(patches)
     patches.wrap("torch._dynamo.backends.common:aot_module_simplified", compile_graph)
-    patches.wrap("torch._inductor.compile_fx:_compile_fx_inner", inductor)
     runner = "torch.fx.experimental.symbolic_shapes:PropagateUnbackedSymInts"
     patches.wrap(f"{runner}.__init__", interpreter, "self", "module")
+    return inductor

@@ -117,23 +117,25 @@ def _check_outputs(subgraph: Any) -> None:
         taken.add(name)
 
 
-def attach(context: Context, patches: Patches) -> None:
+def lower(context: Context, original: Any, /, gm: Any, *args: Any, **kwargs: Any) -> Any:
+    """Have Inductor compile a graph with its calls or, if that fails, with them written out."""
+    if not _calls_in(call_subgraphs(gm).graph):
+        return original(gm, *args, **kwargs)
+    spare = _copy(gm)
+    try:
+        with scoped(_lowering, True):
+            return original(gm, *args, **kwargs)
+    except Exception as error:
+        failure = error
+    whole = write_out(spare, _calls_in(spare.graph))
+    compiled = original(whole, *args, **kwargs)  # raises, if the error is the user's
+    context.faults.fall_back(["layers"], failure)
+    return compiled
+
+
+def attach(patches: Patches) -> None:
     """Make Inductor's subgraphs cheap to call, and right within partitions and backward graphs."""
     ir, inductor = find("torch._inductor:ir"), find("torch._inductor.virtualized:V")
-
-    def compile_graph(original: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _calls_in(call_subgraphs(gm).graph):
-            return original(gm, *args, **kwargs)
-        spare = _copy(gm)
-        try:
-            with scoped(_lowering, True):
-                return original(gm, *args, **kwargs)
-        except Exception as error:
-            failure = error
-        whole = write_out(spare, _calls_in(spare.graph))
-        compiled = original(whole, *args, **kwargs)  # raises, if the error is the user's
-        context.faults.fall_back(["layers"], failure)
-        return compiled
 
     def propagate(original: Any, self: Any, node: Node) -> Any:
         if _is_call(node) and node.args[1] not in self.seen_subgraphs:
@@ -183,7 +185,6 @@ def attach(context: Context, patches: Patches) -> None:
         if not _is_ours(wrapper.subgraph_name):  # its caller has checked them, or made them
             original(wrapper)
 
-    patches.wrap("torch._inductor.compile_fx:_compile_fx_inner", compile_graph)
     patches.wrap("torch.fx.passes.fake_tensor_prop:FakeTensorProp.run_node", propagate)
     patches.wrap("torch._higher_order_ops.invoke_subgraph:InvokeSubgraphHOP.__call__", fake_call)
     if exists(_UPDATER):

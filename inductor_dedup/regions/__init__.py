@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..building.inductor_pool import will_compile
-from ..context import Context
+from ..context import Context, Wrapper
 from ..layers import roles
 from ..layers.lowering import write_out
 from ..support.patching import Patches, exists, find
@@ -80,8 +80,8 @@ def _nodes_since(output: Any, count: int) -> list[torch.fx.Node]:
     return list(itertools.islice(latest, len(output.graph.nodes) - count))
 
 
-def attach(context: Context, patches: Patches) -> bool:
-    """False where Dynamo cannot repeat a region."""
+def attach(context: Context, patches: Patches) -> Wrapper | bool:
+    """Returns what wraps a frame's compile, or False where Dynamo cannot repeat a region."""
     if not exists(f"{REGIONS}:stamp_out_subgraph"):
         return False
     variables, restart = find("torch._dynamo:variables"), find("torch._dynamo.exc:RestartAnalysis")
@@ -156,8 +156,7 @@ def attach(context: Context, patches: Patches) -> bool:
         return original(output, gm, *args, **kwargs)
 
     reuse.attach(patches)
-    patches.wrap("torch._dynamo.convert_frame:_compile", compile_frame)
     patches.wrap("torch._dynamo.output_graph:OutputGraph.call_user_compiler", call_backend, "self")
     path = "torch._dynamo.variables.nn_module:UnspecializedNNModuleVariable.call_function"
     patches.wrap(path, call_module, "self", "tx", "args", "kwargs")
-    return True
+    return compile_frame

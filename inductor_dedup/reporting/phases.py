@@ -10,7 +10,6 @@ from ..support.patching import Patches
 
 _CUDA_GRAPHS = "torch._inductor.cudagraph_trees:CUDAGraphTreeManager"
 _PARTS = {  # none of these runs in a warm step
-    "torch._dynamo.convert_frame:_compile": "dynamo",
     "torch._inductor.async_compile:AsyncCompile.wait": "building",
     f"{_CUDA_GRAPHS}.run_eager": "cuda_graphs",
     f"{_CUDA_GRAPHS}.record_function": "cuda_graphs",

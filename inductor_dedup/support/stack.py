@@ -12,14 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .patching import Patches
-
 _SLOTS = 2**16  # 512 KiB of address space, of which only what frames use is ever touched
-_ENTRIES = (
-    "torch._dynamo.convert_frame:_compile",
-    "torch._inductor.compile_fx:compile_fx",  # which `standalone_compile` enters without Dynamo
-    "torch._inductor.compile_fx:_compile_fx_inner",  # and a backward graph without either
-)
 
 
 def _in_large_block(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -29,10 +22,6 @@ def _in_large_block(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 _in_large_block.__code__ = _in_large_block.__code__.replace(co_stacksize=_SLOTS)
 
 
-def attach(context: object, patches: Patches) -> bool:
-    """The ``stack`` stage."""
-    if sys.version_info < (3, 11):
-        return False
-    for path in _ENTRIES:
-        patches.wrap(path, _in_large_block)
-    return True
+def attach(context: object, patches: object) -> Callable[..., Any] | bool:
+    """The ``stack`` stage. Returns what each compile is called through."""
+    return sys.version_info >= (3, 11) and _in_large_block

@@ -145,7 +145,7 @@ def test_later_calls_change_only_what_they_name(monkeypatch):
     assert off() == ["cdiv", "grids", "shapes", "gc", "aot_key", "decompose", "analyse"]
     inductor_dedup.install(disable="define")
     inductor_dedup.install()
-    assert off() == ["define", "tune", "compile", "names", "scalars"]
+    assert off() == ["define", "tune", "compile", "names", "scalars", "layers", "regions"]
     config.dedup_user_triton_kernels = False
     inductor_dedup.install(tuning="key")
     assert config.dedup_user_triton_kernels is False

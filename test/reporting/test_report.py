@@ -75,7 +75,8 @@ def test_json(device, installed):
         "eager_because": None,
     }
     assert set(data.pop("stages").values()) - {"needless"} == {"on"}
-    assert data.pop("hazards") == {}
+    assert data.pop("hazards") == data.pop("layers") == {}
+    assert data.pop("layers_kept_apart") == {"split: it cannot be captured in a CUDA graph": 10}
     assert data == {"version": 1, "graphs_compiled": 2, "graphs_from_cache": 0, "fallbacks": {}}
 
 

@@ -58,7 +58,7 @@ def serve(way, layers, device, *, execute=False):
 
     start_cold()
     model, inputs = WORKLOADS[f"vllm-{way}"].build(device, torch.float16, layers=layers)
-    run = compiled(model, way, regional=False, edited=False)
+    run = compiled(model, way, {"regional": False, "edited": False, "cudagraphs": True})
     inputs = [inputs[0][:tokens].clone() for tokens in (2, 3)]
     torch._dynamo.mark_dynamic(inputs[0], 0)
     with testing.record(execute=execute) as seen, torch.no_grad():

@@ -142,7 +142,7 @@ def test_a_config_that_a_subclass_keeps_from_running_never_runs(method, device, 
     (barred,) = blocks(32)
     kernel = Careful(scale, scale.arg_names, blocks(16, 32, 64), ["n"], None, None)
     seen = run_eagerly(kernel, ramp(100, device))
-    assert [launch.config["BLOCK"] for launch in seen.benchmarks] == [16, 64]
+    assert sorted(launch.config["BLOCK"] for launch in seen.benchmarks) == [16, 64]
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
