@@ -137,6 +137,7 @@ def make_parser(gpu: bool) -> argparse.ArgumentParser:
     add("--limit", type=float, metavar="SECONDS", help="stop a sample whose clock passes this")
     add("--layers", type=int, default=None if gpu else 2, help="instead of each workload's own")
     add("--audit", action="store_true", help="then check eager winners by Triton's full timing")
+    add("--alone", action="store_true", help="later steps and audits wait until no sample compiles")
     add("--replay", action="store_true", help="the warm modes also time replay, on a GPU")
     add(
         "--launch",

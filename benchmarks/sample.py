@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import fcntl
 import json
 import os
 import resource
@@ -11,14 +12,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import meters
 import torch
 import triton
 import triton.language as tl
 from eager_triton import EagerTriton, build_in_threads
-from filelock import FileLock
 from releases import imported_versions
 from torch._dynamo.utils import counters
 from workloads.models import MODELS, some_gradients
@@ -135,8 +135,10 @@ def build_ahead() -> dict[str, Any]:
     return {**json.loads(printed[printed.index(b"{") :]), "seconds": time.perf_counter() - start}
 
 
-def measure(request: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
+def measure(request: dict[str, Any], folder: Path, gpu_lock: IO[str]) -> Iterator[dict[str, Any]]:
     """Yields the result of the first step, then again with what later steps add to it."""
+    if request["alone"]:
+        fcntl.flock(gpu_lock, fcntl.LOCK_SH)
     device = testing.enable()
     gpu = device == "cuda"
     build = unmodified if request["workload"] in MODELS else synthetic
@@ -187,9 +189,11 @@ def measure(request: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
         "cudagraph_skips": counters["inductor"]["cudagraph_skips"],
     }
     yield result
+    fcntl.flock(gpu_lock, fcntl.LOCK_EX)  # which first gives up a shared lock
     if gpu:
-        with FileLock(folder.parent / "gpu.lock"):  # samples that end together take turns
-            result |= meters.steady_state(lambda: step(subject.inputs[-1]))
+        result |= meters.steady_state(lambda: step(subject.inputs[-1]))
+    if not request["alone"]:
+        fcntl.flock(gpu_lock, fcntl.LOCK_UN)
     if request["audit"]:
         inductor_dedup.uninstall()
         full = (request["install"] or {}).get("search") != "quick"
@@ -212,6 +216,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds request.json; receives the results")
     folder = parser.parse_args().folder
-    for result in measure(json.loads((folder / "request.json").read_text()), folder):
-        (folder / "result.part").write_text(json.dumps(result))  # --limit may strike at any time
-        (folder / "result.part").replace(folder / "result.json")
+    with (folder.parent / "gpu.lock").open("w") as lock:
+        for result in measure(json.loads((folder / "request.json").read_text()), folder, lock):
+            (folder / "result.part").write_text(json.dumps(result))  # --limit may strike now
+            (folder / "result.part").replace(folder / "result.json")

@@ -85,6 +85,7 @@ class Process:
             "layers": options.layers,
             "launch": options.launch,
             "audit": options.audit and mode.install is not None and not mode.caches_from,
+            "alone": options.alone,
             "replay": times_replay(sample, options),
             **vars(mode),
         }
