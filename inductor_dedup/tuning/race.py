@@ -19,21 +19,29 @@ class Round(NamedTuple):
 
 FIRST_MILLISECONDS = 2
 ROUNDS = (Round(8, within=1.2, most=8), Round(40, within=1.04, most=3))
+_DISAGREE = 1.2  # two timings of one config that are further apart cannot both be right
 
 
 def settle(times: dict[C, float], measure: Callable[[C, int], float]) -> dict[C, float]:
     """Refine each config's first time with ``measure(config, milliseconds)``, until one leads.
 
-    A config that was dropped comes back if the leader turns out slower than it seemed.
+    A config that was dropped comes back if the leader turns out slower than it seemed. One that
+    lost its lead to a much slower timing is timed once more at the end, in case the GPU was busy.
     """
     times, spent = dict(times), dict.fromkeys(times, FIRST_MILLISECONDS)
+    doubted: dict[C, float] = {}  # the time before the slow one; infinite once that is settled
     while True:
         ranked = sorted((c for c in times if times[c] < math.inf), key=times.__getitem__)
         for milliseconds, within, most in ROUNDS:
             close = [c for c in ranked[:most] if times[c] <= within * times[ranked[0]]]
             if len(close) > 1 and (again := [c for c in close if spent[c] < milliseconds]):
+                spent.update(dict.fromkeys(again, milliseconds))
                 break
         else:
-            return times
+            if not (again := [c for c in ranked if doubted.get(c, math.inf) < times[ranked[0]]]):
+                return times
+            doubted.update(dict.fromkeys(again, math.inf))
         for config in again:
-            times[config], spent[config] = measure(config, milliseconds), milliseconds
+            before, times[config] = times[config], measure(config, spent[config])
+            if times[config] > _DISAGREE * before:
+                doubted.setdefault(config, before)

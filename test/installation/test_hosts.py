@@ -152,6 +152,18 @@ def test_vllm_compiles_a_model_and_loads_it_again(way, stocks, ours, tmp_path):
     assert serve("warm") == [True, 0, ours, 0, 0]
 
 
+@needs("vllm")
+def test_vllms_one_graph_compiles_a_layer_once_and_loads_it_again(tmp_path):
+    env = {
+        "VLLM_CACHE_ROOT": str(tmp_path),
+        "VLLM_NO_USAGE_STATS": "1",
+        "INDUCTOR_DEDUP_STRICT": "1",
+    }
+    cold, warm = (program("vllm_model", "graph", "deep", env=env) for _ in range(2))
+    assert (cold["loaded"], cold["layers"]) == (False, {"found": 6, "compiled": 1})
+    assert (warm["loaded"], warm["layers"], warm["benchmarks"]) == (True, {}, 0)
+
+
 @needs("sglang")
 @pytest.mark.parametrize(("switch", "definitions"), [("", "[1]"), ("0", "[4]")])
 @pytest.mark.parametrize("loader", ["srt.plugins", "multimodal_gen.runtime.platforms.plugins"])

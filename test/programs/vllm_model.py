@@ -1,6 +1,6 @@
 """Compiles a model through vLLM's own backend, with no mention of the plug-in, and prints counts.
 
-Usage: vllm_model.py split|graph
+Usage: vllm_model.py split|graph [deep]
 """
 
 import json
@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from inductor_dedup import testing
+from inductor_dedup import report, testing
 
 device = testing.enable()
 
@@ -20,7 +20,7 @@ from vllm.config import CompilationConfig, DeviceConfig, VllmConfig, set_current
 from vllm.forward_context import set_forward_context  # noqa: E402
 from vllm.plugins import load_general_plugins  # noqa: E402
 
-LAYERS = 5
+LAYERS, KERNELS = (6, 3) if "deep" in sys.argv else (5, 1)
 tuned = triton.autotune(blocks(16, 32), key=["n"])(scale)
 
 
@@ -31,8 +31,10 @@ class Model(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         for _ in range(LAYERS):
+            for _ in range(KERNELS - 1):
+                x = launch_tuned(tuned, x * 0.5, 2.0)
             x = split(launch_tuned(tuned, x + 1, 2.0))
-        return x - 62
+        return x - (2 ** (LAYERS + 1) - 2)
 
 
 if device != "cuda":  # this pass looks up vLLM's CUDA ops, which do not load without a driver
@@ -58,13 +60,14 @@ with set_current_vllm_config(config):
     model = Model(vllm_config=config)
 with set_forward_context({}, config), torch.no_grad(), testing.record() as seen:
     for size in (50, 70):
-        torch.testing.assert_close(model(ramp(size, device)), 32 * ramp(size, device))
+        torch.testing.assert_close(model(ramp(size, device)), 2**LAYERS * ramp(size, device))
 counts = {
     "analyses": seen.analyses,
     "definitions": sum(seen.definitions),
     "cubins": seen.built("scale"),
     "benchmarks": len(seen.benchmarks),
     "compiled": compilation_counter.num_backend_compilations,
+    "layers": report().layers,
     "loaded": model.was_aot_compile_fn_loaded_from_disk,
 }
 print(json.dumps(counts))

@@ -93,6 +93,18 @@ def test_a_leader_that_was_lucky_loses_to_one_that_was_dropped():
     assert times == true
 
 
+@pytest.mark.parametrize("run", [run_eagerly, run_compiled])
+def test_a_busy_moment_does_not_cost_the_best_config_its_place(run, device, installed):
+    times, timed = {8: 2.0, 16: 1.5, 32: 1.0, 64: 1.1}, []
+
+    def timing(_, config):
+        timed.append(config["BLOCK"])
+        return times[config["BLOCK"]] * (3 if len(timed) in (5, 6) else 1)  # the second round
+
+    seen = run(autotuned(*times), ramp(100, device), timing=timing)
+    assert (seen.launches[-1].config["BLOCK"], sorted(timed[4:])) == (32, [32, 32, 64, 64])
+
+
 GRID = [
     triton.Config({"BLOCK": block}, num_warps=warps)
     for block in (8, 16, 32, 64)
