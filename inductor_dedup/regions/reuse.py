@@ -11,6 +11,7 @@ import contextvars
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,6 +37,7 @@ class Attempt:
     guards_before: int
     repeated: bool = False
     reusable: bool = False
+    clones: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
 _attempt = contextvars.ContextVar[Attempt | None]("attempt", default=None)
@@ -110,12 +112,21 @@ def tracing(tx: Any) -> Iterator[Attempt]:
 def _mover(entry: Any, fingerprint: Any) -> Callable[[Any], Any]:
     """Turns a source within the layer that was traced into the same within this one."""
     moved = find(f"{REGIONS}:build_source_replacement")(entry.arg_sources, fingerprint.arg_sources)
-    return functools.cache(lambda source: source.clone(lambda part: moved.get(part, part)))
+    return operator.methodcaller("clone", lambda part: moved.get(part, part))
 
 
 def _reader(tx: Any) -> Callable[[Any], Any]:
     scope, known = {"G": tx.output.root_tx.f_globals, "L": tx.output.root_tx.f_locals}, {}  # type: ignore[var-annotated]
     return lambda source: source.get_value(scope, {}, known)
+
+
+def _clone_once(original: Any, source: Any, transform_fn: Any = None) -> Any:
+    """Safe because sources are frozen, and a region's transform only looks them up in a table."""
+    if not (attempt := _attempt.get()):
+        return original(source, transform_fn)
+    if (key := (id(source), transform_fn)) not in attempt.clones:
+        attempt.clones[key] = source, original(source, transform_fn)  # which keeps its id taken
+    return attempt.clones[key][1]
 
 
 def attach(patches: Patches) -> None:
@@ -142,13 +153,13 @@ def attach(patches: Patches) -> None:
             known = effects.id_to_variable.get(id(read(move(source))))
             if known is not None and effects.is_modified(known):
                 return False
-        conditions[id(entry)] = condition
+        conditions[id(entry)] = condition, move
         return True
 
     def repeat(original: Any, tx: Any, fingerprint: Any, entry: Any) -> Any:
         if attempt := _attempt.get():
             attempt.repeated = True
-            _guard_again(tx, conditions.pop(id(entry)), _mover(entry, fingerprint))
+            _guard_again(tx, *conditions.pop(id(entry)))
         return original(tx, fingerprint, entry)
 
     def add_call(
@@ -159,6 +170,7 @@ def attach(patches: Patches) -> None:
                 values = tuple(each.clone() if each.requires_grad else each for each in values)
         return original(tx, op, args, kwargs, values, *more)
 
+    patches.wrap("torch._guards:ChainedSource.clone", _clone_once, "self", "transform_fn")
     patches.wrap(f"{REGIONS}:build_reuse_condition", build_condition, "tx", "fingerprint")
     patches.wrap(f"{REGIONS}:is_reusable", is_reusable, "tx", "condition", "fingerprint")
     patches.wrap(f"{REGIONS}:stamp_out_subgraph", repeat, "tx", "fingerprint")
