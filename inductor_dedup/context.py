@@ -14,7 +14,6 @@ from .support.faults import CatchFaults, Faults
 from .support.memo import Memo
 
 if TYPE_CHECKING:
-    from .backports.full_collections import Postponement
     from .building.compiled import CompiledBuilds
     from .mends.names import CompleteDefinitions
     from .mends.stale_ops import OpLaunches
@@ -33,7 +32,6 @@ class Attached:
     report: Observer
     grids: Grids | None = None
     shapes: Callable[[], None] | None = None
-    gc: Postponement | None = None
     stack: Wrapper | None = None
     analyse: AnalysisMemo | None = None
     tune: Chooser | None = None

@@ -25,8 +25,6 @@ def wrap_launches(context: Context, patches: Patches) -> None:
                     stages.compile.start_workers(tx)
                 if stages.shapes:
                     stages.shapes()
-                if stages.gc:
-                    stages.gc.start()
                 if stages.hazards:
                     stages.hazards(variable.kernel)
                 if stages.launches:
@@ -73,9 +71,8 @@ def wrap_frames(context: Context, patches: Patches) -> None:
     stages = context.attached
 
     def compile_frame(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        wrappers = [stages.stack, stages.gc.around_frame if stages.gc else None, stages.regions]
         with stages.report.part("dynamo"):
-            return _inside(wrappers, original)(*args, **kwargs)
+            return _inside([stages.stack, stages.regions], original)(*args, **kwargs)
 
     patches.wrap("torch._dynamo.convert_frame:_compile", compile_frame)
 

@@ -14,7 +14,7 @@ class Stage(NamedTuple):
     """
 
     name: str
-    attach: str
+    attach: str | None  # None for a name that is accepted, and does nothing
     needs: tuple[str, ...] = ()  # every row that it cannot work without
     changes_output: bool = False  # of Inductor; if so, it is part of torch's cache keys
     public: bool = True  # whether `disable` and the report know it
@@ -29,7 +29,7 @@ TABLE = (  # in the order of attaching
     Stage("cdiv", "tracing.grids:fold_helpers"),
     Stage("grids", "tracing.grids:Grids", _TRACED),
     Stage("shapes", "backports.dynamic_shapes:attach", _TRACED),
-    Stage("gc", "backports.full_collections:attach", (*_TRACED, "frame_hook")),
+    Stage("gc", None),
     Stage("stack", "support.stack:attach", ("frame_hook",)),
     Stage("aot_key", "caches.pieces:attach"),
     Stage("decompose", "tracing.decomposition:attach"),
