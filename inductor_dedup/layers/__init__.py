@@ -17,7 +17,7 @@ from ..context import Context, Wrapper
 from ..support.patching import Patches, find
 from ..support.scoping import scoped
 from ..tracing import graphs
-from . import conditions, lowering, repeats, roles, tracing
+from . import conditions, lowering, passes, repeats, roles, tracing
 from .calls import Caller, core_op
 from .cuts import find_cuts
 from .descriptions import UnshareableError
@@ -143,6 +143,7 @@ def attach(context: Context, patches: Patches) -> Wrapper:
 
     tracing.attach(patches)
     lowering.attach(patches)
+    passes.attach(patches)
     patches.wrap("torch._dynamo.backends.common:aot_module_simplified", compile_graph)
     runner = "torch.fx.experimental.symbolic_shapes:PropagateUnbackedSymInts"
     patches.wrap(f"{runner}.__init__", interpreter, "self", "module")

@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..context import Context
 from ..support.patching import Patches, exists, find
 from ..support.scoping import scoped
+from . import passes
 from .calls import CORES, blank_like, core_op
 
 _PREFIX = "repeated_layer_"
@@ -43,6 +44,7 @@ def call_subgraphs(gm: GraphModule) -> GraphModule:
         if number not in names:
             names[number] = f"{_PREFIX}{len(names)}"
             gm.add_module(names[number], subgraph := _copy(core.module))
+            subgraph.meta[passes.IS_CORE] = True
             kept = list(range(len(core.outputs)))  # with the strides that the caller was traced for
             subgraph.graph.output_node().meta["user_visible_output_idxs"] = kept
         with gm.graph.inserting_before(node):
@@ -163,6 +165,7 @@ def attach(patches: Patches) -> None:
     def lower_call(original: Any, subgraph: Any, *operands: Any) -> Any:
         if not _is_ours(subgraph.name):
             return original(subgraph, *operands)
+        passes.check_unchanged(subgraph.graph_module)
         realized = map(ir.ExternKernel.realize_input, operands)
         aligned = [x if _is_aligned(x) else ir.ExternKernel.copy_input(x) for x in realized]
         with Patches() as undo:  # or its kernels are named after all that leads up to the call
@@ -180,6 +183,8 @@ def attach(patches: Patches) -> None:
                 "_layers_defined", wrapper.already_codegened_subgraphs
             )
         original(wrapper, subgraph)
+        if _is_ours(subgraph.name) and subgraph.graph.mutated_inputs:
+            raise RuntimeError("a pass has made a shared layer write one of its inputs")
 
     def assert_sizes(original: Any, wrapper: Any) -> None:
         if not _is_ours(wrapper.subgraph_name):  # its caller has checked them, or made them

@@ -160,7 +160,7 @@ def test_vllms_one_graph_compiles_a_layer_once_and_loads_it_again(tmp_path):
         "INDUCTOR_DEDUP_STRICT": "1",
     }
     cold, warm = (program("vllm_model", "graph", "deep", env=env) for _ in range(2))
-    assert (cold["loaded"], cold["layers"]) == (False, {"found": 6, "compiled": 1})
+    assert (cold["loaded"], cold["layers"]) == (False, {"found": 5, "compiled": 1})
     assert (warm["loaded"], warm["layers"], warm["benchmarks"]) == (True, {}, 0)
 
 

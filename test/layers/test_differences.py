@@ -17,9 +17,11 @@ from stacks import (
     run_bend,
     stack,
     through,
+    with_split,
 )
 from support import TORCH, start_cold
 from torch import nn
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
@@ -294,6 +296,47 @@ def test_a_custom_pass_sees_the_whole_graph(device):
     assert matmuls == [12]
     why = "the whole graph: a custom pass might match nodes on both sides of a cut"
     assert kept_apart() == {why: 1}
+
+
+def as_vllms(function):
+    """A pass that is trusted as vLLM's own are, which allows cuts at partitions."""
+    members = {"__call__": staticmethod(function), "uuid": lambda _: None, "passes": []}
+    return type("Manager", (CustomGraphPass,), {**members, "__module__": "vllm.passes"})()
+
+
+def partitioned(device):
+    return stack(device, lambda _: Layer(with_split), depth=7)
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize("by", ["dce", "post_grad_custom_post_pass"])
+def test_removing_dead_code_leaves_a_layers_launches(device, by, train):
+    value = by == "dce" or as_vllms(lambda graph: graph.eliminate_dead_code())
+    with torch._inductor.config.patch({by: value}):
+        check(partitioned(device), train=train)
+    assert pieces() == (6, 1)
+
+
+def writes_an_input(graph):
+    given = graph.find_nodes(op="placeholder")[0], graph.output_node().args[0][0]
+    with graph.inserting_before(graph.output_node()):
+        if not graph.find_nodes(op="call_function", target=torch.ops.cases.split.default):
+            graph.call_function(torch.ops.aten.copy_.default, given).meta = dict(given[0].meta)
+
+
+def removes_inner_launches(graph):
+    for inner in graph.owning_module.children():
+        for node in [node for node in inner.graph.nodes if "mutation" in str(node.target)]:
+            inner.graph.erase_node(node)
+
+
+@pytest.mark.parametrize(
+    ("function", "why"), [(writes_an_input, "write one"), (removes_inner_launches, "has changed")]
+)
+def test_a_pass_that_spoils_a_shared_layer_costs_only_time(device, function, why):
+    inductor_dedup.install(strict=False)
+    with pytest.warns(FallbackWarning, match=why):
+        check(partitioned(device), options={"post_grad_custom_post_pass": as_vllms(function)})
 
 
 def test_a_users_error_in_a_layer_is_stocks(device):

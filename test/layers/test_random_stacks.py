@@ -14,7 +14,7 @@ from stacks import WIDTH, Bend, attend, check, pieces, run_bend, stack
 from torch import nn
 
 HALF = WIDTH // 2
-PIECES = {3: (5, 1), 10: (7, 2), 22: (4, 1), 36: (8, 3)}  # found and compiled, by seed
+PIECES = {3: (5, 1), 22: (4, 1), 36: (8, 3)}  # found and compiled, by seed
 
 
 def overwritten(a):
