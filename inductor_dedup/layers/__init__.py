@@ -1,8 +1,8 @@
 """The ``layers`` stage: AOTAutograd and Inductor compile each distinct layer of a graph once.
 
-In order: ``steps`` reads Dynamo's graph, ``cuts`` finds where it may be cut, ``repeats`` chooses
-the pieces, and ``folding`` puts a call in the place of each. ``calls`` traces a piece when it is
-first called, and ``lowering`` gives it to Inductor as a subgraph.
+In order: ``finding`` chooses the pieces of Dynamo's graph, and ``folding`` puts a call in the place
+of each. ``calls`` traces a piece when it is first called, and ``lowering`` gives it to Inductor as
+a subgraph.
 """
 
 from __future__ import annotations
@@ -17,12 +17,13 @@ from ..context import Context, Wrapper
 from ..support.patching import Patches, find
 from ..support.scoping import scoped
 from ..tracing import graphs
-from . import conditions, lowering, passes, repeats, roles, tracing
+from . import conditions, lowering, passes, tracing
 from .calls import Caller, core_op
-from .cuts import find_cuts
-from .descriptions import UnshareableError
+from .finding import repeats, roles
+from .finding.cuts import find_cuts
+from .finding.descriptions import UnshareableError
+from .finding.steps import Steps
 from .folding import fold
-from .steps import Steps
 
 _WHOLE, _PIECE = "the whole graph", "a repeated layer"
 _compiling: contextvars.ContextVar[_Compile | None] = contextvars.ContextVar("layers", default=None)

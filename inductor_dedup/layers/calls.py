@@ -19,7 +19,7 @@ from ..mends.views.bases import certainly
 from ..support.patching import find
 from . import tracing
 from .cores import Core, Cores, make_cores, replay
-from .descriptions import UnshareableError, layout_of
+from .finding.descriptions import UnshareableError, layout_of
 from .folding import Piece
 
 ALIGNMENT = 16  # bytes; Inductor assumes it of a subgraph's inputs

@@ -15,8 +15,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..mends.views.bases import is_dense
-from .descriptions import UnshareableError, layout_of, size_from
-from .roles import fills
+from .finding.descriptions import UnshareableError, layout_of, size_from
+from .finding.roles import fills
 from .tracing import Traced
 
 aten = torch.ops.aten

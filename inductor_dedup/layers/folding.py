@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from . import roles
-from .descriptions import UnshareableError, layout_of, size_from
-from .repeats import Occurrence
-from .roles import Role
-from .steps import Step, Steps
+from .finding import roles
+from .finding.descriptions import UnshareableError, layout_of, size_from
+from .finding.repeats import Occurrence
+from .finding.roles import Role
+from .finding.steps import Step, Steps
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 from ..support.patching import Patches, find
 from ..support.scoping import scoped
 from ..tracing.graphs import nodes_of
-from . import roles
-from .descriptions import UnshareableError, layout_of
+from .finding import roles
+from .finding.descriptions import UnshareableError, layout_of
 from .folding import Piece
 
 _DEVICES = ("cpu", "cuda", "xpu")

@@ -17,7 +17,7 @@ import torch
 
 from ..building.inductor_pool import will_compile
 from ..context import Context, Wrapper
-from ..layers import roles
+from ..layers.finding import roles
 from ..layers.lowering import write_out
 from ..support.patching import Patches, exists, find
 from ..support.scoping import scoped

@@ -17,9 +17,9 @@ from typing import Any
 
 import torch
 
-from ..layers import roles
-from ..layers.descriptions import UnshareableError, layout_of
-from ..layers.steps import check_node
+from ..layers.finding import roles
+from ..layers.finding.descriptions import UnshareableError, layout_of
+from ..layers.finding.steps import check_node
 from ..layers.tracing import autocast_state
 from ..mends.views.bases import certainly, is_dense
 from ..support.patching import Patches, find

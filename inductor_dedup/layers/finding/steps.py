@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import GraphModule, Node
 
-from ..support.patching import find
-from ..tracing.declarations import jit_function
-from ..tracing.graphs import nodes_of
+from ...support.patching import find
+from ...tracing.declarations import jit_function
+from ...tracing.graphs import nodes_of
 from . import roles
 from .descriptions import Describer, Description, UnshareableError
 from .roles import Role

@@ -1,0 +1,1 @@
+"""Finds the pieces of Dynamo's graph that repeat. It changes nothing."""
