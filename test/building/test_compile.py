@@ -46,6 +46,7 @@ def in_worker(seen):
     return [cubin.in_worker for cubin in seen.cubins if cubin.kernel == "scale"]
 
 
+@pytest.mark.slow
 def test_each_config_is_one_job_submitted_at_definition(device, installed, workers, jobs):
     assert in_worker(run_sizes(device, 50, 70, 90)) == [True] * 4
     assert jobs == [(1, True)] * 4 + [(4, False)] * 3
@@ -77,6 +78,7 @@ def test_a_kernel_without_configs_is_one_early_job(device, installed, workers, j
     assert (jobs, in_worker(seen)) == ([(0, True)], [True])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at_compile_time", [False, True])
 def test_counts_over_several_graphs(at_compile_time, device, installed, workers):
     with torch._inductor.config.patch({"triton.autotune_at_compile_time": at_compile_time}):
@@ -182,6 +184,7 @@ def test_the_pool_starts_during_tracing(backend, started, device, installed, wor
     assert seen_while_tracing == [started]
 
 
+@pytest.mark.slow
 def test_a_new_process_and_its_workers_find_each_others_binaries(tmp_path, no_cubins):
     code = """
         import inductor_dedup, torch

@@ -42,6 +42,7 @@ def torchrun(ranks, folder, **variables):
     return {name: [result[name] for result in results] for name in results[0]}
 
 
+@pytest.mark.slow
 def test_four_ranks_build_one_ranks_cubins_and_adopt_one_winner(tmp_path, device):
     ranks = torchrun(4, tmp_path)
     assert ranks["device"] == [0, 1, 2, 3] or device == "cuda"

@@ -181,6 +181,7 @@ def test_several_threads_at_once(device, two_workers):
     assert seen.built("scale") <= 6 and inductor_dedup.report().kernels[0].tunings == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "stalls"])
 def test_a_lost_worker_costs_only_time(fate, device):
     inductor_dedup.install(strict=True, workers=1, stall_seconds=8)

@@ -33,6 +33,7 @@ def test_nothing_moves_without_the_setting_or_after_uninstall(tmp_path, monkeypa
     assert directories() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shift", [0, 1])  # a hit in the FX-graph cache, and a miss
 def test_a_moved_tree_builds_no_cubin_again(shift, tmp_path, device):
     inductor_dedup.install(strict=True, cache_dir=tmp_path / "here")
@@ -45,6 +46,7 @@ def test_a_moved_tree_builds_no_cubin_again(shift, tmp_path, device):
     assert shift or seen.cubins == []
 
 
+@pytest.mark.slow
 def test_across_real_processes_with_workers(tmp_path):
     code = """
         import os, inductor_dedup

@@ -46,6 +46,7 @@ def write(folder, *codes, name="train.py"):
     (folder / name).write_text("\n".join(["import sys", *map(textwrap.dedent, codes)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", LIKE_PYTHON)
 def test_a_script_runs_as_under_python(program, tmp_path):
     write(tmp_path, LIKE_PYTHON[program])

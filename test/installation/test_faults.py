@@ -83,6 +83,7 @@ def broken(*args, **kwargs):
     raise OSError("no space left on device")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "owner", "name"),
     [
@@ -154,6 +155,7 @@ def test_another_librarys_later_patch_survives_uninstall(device, installed):
         owner.call_triton_kernel = stock
 
 
+@pytest.mark.slow
 def test_without_triton_there_is_one_warning_and_a_flag(tmp_path):
     code = """
         import sys

@@ -84,6 +84,7 @@ def test_a_child_forked_while_our_locks_are_held_compiles(tmp_path):
     assert python(code, folder=tmp_path).stdout.splitlines() == ["[1] 2 True", "[1] 0 True"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", [{}, {"PYTORCH_NVML_BASED_CUDA_CHECK": "0"}])
 def test_install_does_not_start_the_cuda_driver(variable, tmp_path):
     code = """
@@ -157,6 +158,7 @@ class Library:
         return functools.wraps(inner)(wrapper) if self.polite else wrapper
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("polite", [True, False])
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_another_library_wraps_the_same_functions(when, polite, device):

@@ -13,6 +13,7 @@ from support import finish, start_cold
 SEEDS = [f"{c} {n}" for n in range(int(os.environ.get("SEQUENCES", 2))) for c in CHOICES]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_in_one_process(seed, device):
     if ours := mistakes(draw(seed), device, plug_in=True):

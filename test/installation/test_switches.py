@@ -151,6 +151,7 @@ def test_later_calls_change_only_what_they_name(monkeypatch):
     assert config.dedup_user_triton_kernels is False
 
 
+@pytest.mark.slow
 def test_importing_does_not_import_torch_and_torch_logs_works(tmp_path):
     python("import sys, inductor_dedup; assert 'torch' not in sys.modules", folder=tmp_path)
     code = """

@@ -84,6 +84,7 @@ def run(seed, device):
     check(layers, fn=fn, tolerance=2e-3, mode=rng.choice([None, "reduce-overhead"]), **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STACKS", 0))) or PIECES)
 def test_a_random_stack(seed, device, installed):
     run(seed, device)

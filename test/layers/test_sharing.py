@@ -21,7 +21,7 @@ from stacks import (
     through,
     with_split,
 )
-from support import restart, stable, start_cold
+from support import TORCH, restart, stable, start_cold
 from torch._dynamo.utils import counters
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.utils.checkpoint import checkpoint
@@ -52,6 +52,7 @@ def test_a_stack_is_one_piece(device, train, dynamic):
     assert count(r"= repeated_layer_0\(", seen) == [6] * (1 + train)
 
 
+@pytest.mark.slow
 @both
 def test_a_step_launches_the_kernels_that_it_did(device, train):
     layers = stack(device, lambda _: Layer(attend))
@@ -76,6 +77,7 @@ def test_partitions_stay_as_they_are_and_share_the_piece(device, train, dynamic)
     assert count("def partition_", ours) == count("def partition_", stock) == [7] * (1 + train)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("train", "whole"), [(True, True), (False, False)])
 def test_the_views_that_lead_to_attention_are_part_of_the_piece(device, train, whole):
     def middle(x):
@@ -93,7 +95,8 @@ def test_the_views_that_lead_to_attention_are_part_of_the_piece(device, train, w
     backend = functools.partial(compile_fx, inner_compile=keep)
     check(layers, train=train, backend=backend, mode=None, dynamic=None, rows=(5, 7))
     assert pieces() == (5, 1)
-    assert graphs[0].count(torch.ops.aten.permute.default) == (2 if whole else 14)
+    outside = (2 if whole else 14) + (TORCH < (2, 10))
+    assert graphs[0].count(torch.ops.aten.permute.default) == outside
 
 
 @both
@@ -141,6 +144,7 @@ def test_attention_that_takes_its_layers_name_and_writes_its_output(device):
     assert pieces() == (5, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(device, reentrant):
     layers = stack(device)
@@ -164,6 +168,7 @@ def test_attention_is_recomputed_in_a_checkpoint(device):
     assert pieces() == (6, 1)
 
 
+@pytest.mark.slow
 @both
 def test_autocast_that_starts_inside_the_graph(device, train):
     layers = stack(device)
@@ -204,6 +209,7 @@ def test_kernels_inside_a_triton_op(device):
     assert count(r"bend_\d\.run\(", seen) == [1]
 
 
+@pytest.mark.slow
 @both
 def test_a_second_process_finds_the_graph_in_the_cache(device, train):
     layers = stack(device)

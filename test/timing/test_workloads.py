@@ -34,6 +34,7 @@ def compile_workload(name, layers, device, *, execute=False):
     return seen, output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "definitions", "analyses", "benchmarks"),
     [("decoder", 4, 4, 36), ("scalars", 4, 6, 36), ("factory", 4, 4, 36), ("liger", 3, 3, 0)],
@@ -44,6 +45,7 @@ def test_counts(name, definitions, analyses, benchmarks, device, installed):
     assert 0 < seen.analyses <= analyses
 
 
+@pytest.mark.slow
 def test_liger_gives_stocks_numbers(device):
     _, stock = compile_workload("liger", 1, device, execute=True)
     start_cold()
@@ -65,6 +67,7 @@ def serve(way, layers, device, *, execute=False):
         return seen, torch.cat([run(x) for x in inputs])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "definitions"), [("graph", [3]), ("split", [2, 2])])
 def test_vllms_ways_give_stocks_numbers_for_any_token_count(way, definitions, device):
     _, stock = serve(way, 1, device, execute=True)
@@ -75,12 +78,14 @@ def test_vllms_ways_give_stocks_numbers_for_any_token_count(way, definitions, de
     assert seen.modules[0].count("def partition_") == (2 if way == "graph" else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("disable", "pieces"), [((), 4), ("aot_key", 5)])
 def test_identical_pieces_are_compiled_once(disable, pieces, device):
     inductor_dedup.install(strict=True, disable=disable)
     assert len(serve("split", 4, device)[0].modules) == pieces
 
 
+@pytest.mark.slow
 def test_ten_times_the_layers_is_no_more_kernel_work(device, installed, tmp_path, monkeypatch):
     source = """
         @triton.jit
@@ -172,6 +177,7 @@ def test_an_unmodified_model_runs_on_its_own_releases(tmp_path):
     assert (row["error"] is None) != torch.cuda.is_available()
 
 
+@pytest.mark.slow
 def test_eager_tritons_work_is_counted(tmp_path, no_cubins):
     code = """
         import torch, triton, triton.language as tl

@@ -189,6 +189,7 @@ def test_a_launch_that_torch_compile_leaves_alone_adds_no_graph(device, installe
     assert ((frames, 3), first, second) == (graphs(), 3, 0)
 
 
+@pytest.mark.slow
 def test_the_interpreter_is_left_alone(tmp_path):
     code = """
         import torch, triton, triton.language as tl, inductor_dedup
