@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..support.patching import find
+from ..support.patching import exists, find
 
 _WHOLE_GRAPH_SETTINGS = {
     "torch._inductor:config": (
@@ -18,6 +18,7 @@ _WHOLE_GRAPH_SETTINGS = {
     ),
     "torch._dynamo:config": ("compiled_autograd",),
 }
+_TUNES_SUBGRAPHS = "torch._inductor.codegen.wrapper:SubgraphPythonWrapperCodegen.get_root_graph"
 # These match nothing that has attention in it, so they lose nothing to a cut at attention.
 _LOCAL_VLLM_PASSES = {
     *("NoOpEliminationPass", "RMSNormQuantFusionPass", "ActivationQuantFusionPass"),
@@ -45,6 +46,9 @@ def why_whole() -> str | None:
             return f"{found[0]} is set, which acts on the whole graph"
     if find("torch._functorch:config").activation_memory_budget != 1:
         return "activation_memory_budget is set, which acts on the whole graph"
+    tunes_early = find("torch._inductor:config").triton.autotune_at_compile_time
+    if tunes_early and not exists(_TUNES_SUBGRAPHS):
+        return "this torch cannot tune a subgraph's kernels at compile time"
     if not all(map(_is_local, custom_passes())):
         return "a custom pass might match nodes on both sides of a cut"
     return None

@@ -99,7 +99,7 @@ def test_standalone_compile_of_shared_layers_runs_without_the_package(device, in
         return lambda *args: given.append(args) or artifact(*args)
 
     check(layers, backend=backend, mode=None)
-    assert pieces() == (6, 1)
+    assert pieces() == ((6, 1) if TORCH >= (2, 10) else (0, 0))
     x = next(each for each in given[0] if each.shape == (4, WIDTH))
     with testing.record(), torch.no_grad():
         torch.save((given[0], through(layers)(x)), tmp_path / "artifact.pt")
