@@ -21,13 +21,10 @@ from . import tracing
 from .cores import Core, Cores, make_cores, replay
 from .finding.descriptions import UnshareableError, layout_of
 from .folding import Piece
+from .tracing import blank_like
 
 ALIGNMENT = 16  # bytes; Inductor assumes it of a subgraph's inputs
 CORES: weakref.WeakValueDictionary[int, Core] = weakref.WeakValueDictionary()
-
-
-def blank_like(value: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
 
 
 @functools.cache

@@ -16,7 +16,8 @@ from ..context import Context
 from ..support.patching import Patches, exists, find
 from ..support.scoping import scoped
 from . import passes
-from .calls import CORES, blank_like, core_op
+from .calls import CORES, core_op
+from .tracing import blank_like
 
 _PREFIX = "repeated_layer_"
 _WRAPPER = "torch._inductor.codegen.wrapper"

@@ -44,6 +44,10 @@ def without_aot_cache() -> Any:
     return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
+def blank_like(value: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+
+
 def autocast_state() -> Autocast:
     return tuple((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICES)
 
@@ -152,7 +156,7 @@ def trace(piece: Piece, args: Sequence[Any], options: dict[str, Any], outer: Aut
         if not isinstance(arg, torch.Tensor):
             return arg
         with fake_mode:
-            made = torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device=arg.device)
+            made = blank_like(arg)
         return made.requires_grad_(arg.requires_grad and torch.is_grad_enabled())
 
     with contextlib.ExitStack() as stack:
