@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import STATIC, module
+from cases import STATIC, module, split
 from stacks import (
     WIDTH,
     Bend,
@@ -108,6 +108,15 @@ def test_one_layer_differs_in_training(device, way):
 def test_one_layer_differs_in_inference(device, way):
     check(stack(device, lambda i: IN_INFERENCE[way](device) if i == ODD else plain_kernel(), DEPTH))
     assert pieces() == (7 if way == "in place" else 8, 1)  # it writes the layer before's result
+
+
+def test_one_layer_gives_attention_another_view(device):
+    def middle(x, turned):
+        squares = x.view(-1, 4, 4)
+        return split(squares.transpose(1, 2) if turned else squares[:]).tanh().sum(2).repeat(1, 4)
+
+    check(stack(device, lambda i: Layer(functools.partial(middle, turned=i == 3)), depth=7))
+    assert pieces() == (5, 1)  # of six stretches, the one after the turn reads other strides
 
 
 def test_constants_that_python_finds_equal(device):
