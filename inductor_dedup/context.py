@@ -43,7 +43,6 @@ class Attached:
     launches: Callable[..., tuple[Any, Any]] | None = None
     hazards: Callable[[Any], None] | None = None
     layers: Wrapper | None = None
-    regions: Wrapper | None = None
 
 
 @dataclass

@@ -72,7 +72,7 @@ def wrap_frames(context: Context, patches: Patches) -> None:
 
     def compile_frame(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         with stages.report.part("dynamo"):
-            return _inside([stages.stack, stages.regions], original)(*args, **kwargs)
+            return _inside([stages.stack], original)(*args, **kwargs)
 
     patches.wrap("torch._dynamo.convert_frame:_compile", compile_frame)
 

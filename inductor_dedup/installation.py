@@ -91,9 +91,9 @@ class Installation:
                 else:
                     self._states.update({stage.name: state} if stage.public else {})
 
-    def _attach_stage(self, name: str, path: str | None, context: Context) -> str:
+    def _attach_stage(self, name: str, path: str, context: Context) -> str:
         with Patches() as patches:  # which an error undoes
-            made = bool(path) and pkgutil.resolve_name(f"{__package__}.{path}")(context, patches)
+            made = pkgutil.resolve_name(f"{__package__}.{path}")(context, patches)
             if made is False:
                 return "needless"
             self._patches.push(patches.pop_all())

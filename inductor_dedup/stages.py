@@ -14,7 +14,7 @@ class Stage(NamedTuple):
     """
 
     name: str
-    attach: str | None  # None for a name that is accepted, and does nothing
+    attach: str
     needs: tuple[str, ...] = ()  # every row that it cannot work without
     changes_output: bool = False  # of Inductor; if so, it is part of torch's cache keys
     public: bool = True  # whether `disable` and the report know it
@@ -29,7 +29,6 @@ TABLE = (  # in the order of attaching
     Stage("cdiv", "tracing.grids:fold_helpers"),
     Stage("grids", "tracing.grids:Grids", _TRACED),
     Stage("shapes", "backports.dynamic_shapes:attach", _TRACED),
-    Stage("gc", None),
     Stage("stack", "support.stack:attach", ("frame_hook",)),
     Stage("aot_key", "caches.pieces:attach"),
     Stage("decompose", "tracing.decomposition:attach"),
@@ -46,7 +45,6 @@ TABLE = (  # in the order of attaching
     Stage("launches", "mends.launches:attach", _TRACED),
     Stage("hazards", "mends.skipped_python:attach", _TRACED),
     Stage("layers", "layers:attach", _DEFINED, changes_output=True),
-    Stage("regions", "regions:attach", (*_DEFINED, "frame_hook", "layers")),
 )
 STAGES = tuple(stage.name for stage in TABLE if stage.public)
-TRACE_STAGES = ("cdiv", "grids", "shapes", "gc", "aot_key", "decompose")  # `trace`, in `disable`
+TRACE_STAGES = ("cdiv", "grids", "shapes", "aot_key", "decompose")  # `trace`, in `disable`

@@ -27,7 +27,7 @@ def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextMa
 
 def _mend_redis(context: Context, patches: Patches) -> None:
     """By its variable, which compile workers and other children inherit."""
-    ours = "inductor_dedup.seams.triton_redis:Backend"
+    ours = "inductor_dedup.mends.triton_redis:Backend"
     if os.environ.get(_BACKEND, "").strip() not in (_STOCK_BACKEND, ours):
         return
     from ..mends.triton_redis import Backend

@@ -23,7 +23,6 @@ COUNTS = ("call_sites", "graphs", "definitions", "analyses", "tunings")
 _AVOIDED = {
     "analyses": "mutation analyses",
     "definitions": "definitions",
-    "traces": "traces of a layer",
     "configs": "configs to build and time",
 }
 _SHOWN_VALUES = 4

@@ -1,7 +1,8 @@
 """Finds torch's functions, wraps them and puts them back.
 
-What we need is looked up when a stage is attached, never on import, so that a torch which lacks
-it raises ``UnsupportedTorchError`` there and costs only that stage.
+Every name of torch's that a stage needs is looked up while that stage is attached: in its
+``attach``, or at the top of a module that it imports. A torch that lacks the name then costs only
+that stage, and ``doctor`` sees it. Nothing is looked up for the first time during a compile.
 """
 
 from __future__ import annotations
@@ -32,6 +33,22 @@ def find(path: str, *parameters: str) -> Any:
     return found
 
 
+def find_function(path: str) -> Callable[..., Any]:
+    """Look up a function now, and return what calls it as it is at the time of each call.
+
+    Use this for a function that a stage, a test or another library may wrap later.
+    """
+    find(path)
+    owner, name = _owner_and_name(path)
+    return lambda *args, **kwargs: getattr(owner, name)(*args, **kwargs)
+
+
+def _owner_and_name(path: str) -> tuple[Any, str]:
+    module, _, dotted = path.partition(":")
+    owner, _, name = dotted.rpartition(".")
+    return find(f"{module}:{owner}"), name
+
+
 def exists(path: str) -> bool:
     """Whether this torch has ``"module:dotted.name"``."""
     try:
@@ -47,9 +64,7 @@ class Patches(contextlib.ExitStack):
     def wrap(self, path: str, hook: Callable[..., Any], *parameters: str) -> None:
         """Send calls of the function at ``path`` to ``hook(original, *args, **kwargs)``."""
         original = find(path, *parameters)
-        module, _, dotted = path.partition(":")
-        owner_name, _, name = dotted.rpartition(".")
-        owner = find(f"{module}:{owner_name}")
+        owner, name = _owner_and_name(path)
         stored = vars(owner).get(name)
         live = True
 

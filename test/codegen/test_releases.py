@@ -13,8 +13,7 @@ from inductor_dedup.stages import STAGES
 
 
 def test_every_stage_is_active_unless_torch_does_the_same(installed):
-    needless = ["shapes"] * (TORCH >= (2, 16)) + ["gc"]
-    needless += ["regions"] * (TORCH < (2, 12))
+    needless = ["shapes"] * (TORCH >= (2, 16))
     needless += ["stack"] if sys.version_info < (3, 11) else []
     expected = {**dict.fromkeys(STAGES, "on"), **dict.fromkeys(needless, "needless")}
     assert inductor_dedup.report().stages == expected

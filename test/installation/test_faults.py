@@ -50,7 +50,7 @@ def test_an_unknown_seam_is_left_to_stock(device, unknown_define, fallbacks):
     seen = run_case(CASES["factory_copies"](device))
     assert (seen.definitions, seen.analyses) == ([4], 1)
     (warning,) = fallbacks()
-    assert "define, tune, compile, names, scalars, layers, regions fell back" in warning
+    assert "define, tune, compile, names, scalars, layers fell back" in warning
     assert "novelty" in warning
     inductor_dedup.report(clear=True)
     report = inductor_dedup.report()

@@ -142,10 +142,10 @@ def test_later_calls_change_only_what_they_name(monkeypatch):
 
     monkeypatch.setenv("INDUCTOR_DEDUP_DISABLE", "trace, Analyse")
     inductor_dedup.install(strict=True)
-    assert off() == ["cdiv", "grids", "shapes", "gc", "aot_key", "decompose", "analyse"]
+    assert off() == ["cdiv", "grids", "shapes", "aot_key", "decompose", "analyse"]
     inductor_dedup.install(disable="define")
     inductor_dedup.install()
-    assert off() == ["define", "tune", "compile", "names", "scalars", "layers", "regions"]
+    assert off() == ["define", "tune", "compile", "names", "scalars", "layers"]
     config.dedup_user_triton_kernels = False
     inductor_dedup.install(tuning="key")
     assert config.dedup_user_triton_kernels is False

@@ -188,11 +188,6 @@ def test_a_server_that_fails_is_tried_once(fate, server, device, monkeypatch):
     assert commands == ["GET"]
 
 
-def test_the_backend_that_running_jobs_name_is_still_there(binaries_too, device, monkeypatch):
-    monkeypatch.setenv("TRITON_REMOTE_CACHE_BACKEND", "inductor_dedup.seams.triton_redis:Backend")
-    assert run_tuned(BY_SIZE, ramp(100, device)).built("scale") == 3
-
-
 def test_an_eager_winner_reaches_another_machine(server, device, installed):
     run_eagerly(autotuned(), ramp(100, device))
     start_cold()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import operator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -32,7 +32,6 @@ class Role(enum.Enum):
 
 LAUNCH = "triton_kernel_wrapper_mutation"
 WRAPPERS = ("autograd_function_apply", "tag_activation_checkpoint")  # AOTAutograd opens these
-_ALIAS = "inductor_dedup_alias"
 _ATTENTION = "scaled_dot_product_attention"
 _VIEWS = {
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "contiguous", "alias"),
@@ -88,18 +87,9 @@ def fills(view: torch.Tensor, base: torch.Tensor) -> bool:
 
 def aliased_input(node: Node) -> Node | None:
     """The input whose memory a node's results lie in, if they all do."""
-    if (place := node.meta.get(_ALIAS)) is not None:
-        return None if place < 0 else cast(Node, tree_leaves((node.args, node.kwargs))[place])
     results = set(map(memory_of, tensors_of(node)))
     inputs = node.all_input_nodes if len(results) == 1 else ()
     return next((each for each in inputs if results == set(map(memory_of, tensors_of(each)))), None)
-
-
-def note_aliases(gm: torch.fx.GraphModule) -> None:
-    """Keep ``aliased_input`` right once regions are written out, and their example values mix."""
-    for node in gm.graph.nodes:
-        alias, given = aliased_input(node), tree_leaves((node.args, node.kwargs))
-        node.meta[_ALIAS] = next((i for i, each in enumerate(given) if alias and each is alias), -1)
 
 
 def library_op(target: Any) -> Any:

@@ -1,1 +1,0 @@
-"""Import paths that running jobs may hold in an environment variable."""
