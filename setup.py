@@ -22,17 +22,18 @@ setup(
     python_requires=">=3.10",
     install_requires=["torch>=2.9", "tqdm"],  # torch's GPU builds pin the Triton they need
     extras_require={
-        "testing": ["numpy"],
+        "testing": ["numpy", "ml_dtypes"],
         "benchmarks": [
             "numpy",
+            "ml_dtypes",
             "einops",
             "packaging",
             "matplotlib",
-            "liger-kernel==0.6.4",
-            "fla-core==0.4.0",
+            "liger-kernel==0.8.7",
+            "fla-core==0.6.2",
         ],
-        "test": ["pytest", "pytest-xdist", "expecttest", "setuptools", "tlparse", "redis"],
-        "test-models": ["transformers==4.57.*"],  # vLLM and SGLang pin their own
+        "test": ["ml_dtypes", "pytest", "pytest-xdist", "expecttest", "setuptools", "tlparse", "redis"],
+        "test-models": ["transformers==5.17.*", "timm"],  # vLLM and SGLang pin their own
         "lint": ["ruff", "mypy"],
     },
 )

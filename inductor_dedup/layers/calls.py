@@ -2,6 +2,9 @@
 
 A piece is traced at its first call, with the tensors and modes that the call really has, and again
 for a call that differs in any of them. One that cannot be shared runs node by node, as in stock.
+
+The layout of a gradient decides what cuDNN, cuBLAS and user kernels are given in the backward pass.
+So a piece is also traced again for each layout that its gradients really arrive in.
 """
 
 from __future__ import annotations
@@ -25,6 +28,9 @@ from .tracing import blank_like
 
 ALIGNMENT = 16  # bytes; Inductor assumes it of a subgraph's inputs
 CORES: weakref.WeakValueDictionary[int, Core] = weakref.WeakValueDictionary()
+
+Retrace = Callable[[Sequence[torch.Tensor]], Cores]
+"""Gives the cores of a call's piece for gradients that are laid out as these are."""
 
 
 @functools.cache
@@ -59,7 +65,10 @@ def _run(core: Core, known: dict[Node, Any], sizes: dict[Any, Any]) -> list[Any]
 
 class _Call(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, cores: Cores, known: dict[Node, Any], sizes: Any, *args: Any) -> Any:
+    def forward(
+        ctx: Any, cores: Cores, retrace: Retrace, known: dict[Node, Any], sizes: Any, *args: Any
+    ) -> Any:
+        ctx.retrace = retrace
         outputs = _run(cores.forward, known, sizes)
         ctx.cores, ctx.sizes, ctx.saved = cores, sizes, [known[node] for node in cores.saved]
         tensors = [each for each in (*args, *outputs) if isinstance(each, torch.Tensor)]
@@ -79,8 +88,19 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
             raise UnshareableError("a result of a layer needs a gradient, and is given none")
         if any(_contents(tensor) is not before for tensor, before in ctx.watched):
             raise UnshareableError("a tensor of a layer is written before its backward pass")
+        _check_alignment(wanted)
+        if tracing.layouts_of_gradients(wanted) != cores.gradients:
+            cores = ctx.retrace(wanted)
+            if not cores.saves_the_same(ctx.cores):
+                raise UnshareableError("a layer saves other tensors for its gradient's layout")
         known = dict(zip(cores.backward_arguments, (*ctx.saved, *wanted), strict=True))
-        return None, None, None, *_run(cores.backward, known, ctx.sizes)
+        return None, None, None, None, *_run(cores.backward, known, ctx.sizes)
+
+
+def _check_alignment(values: Sequence[Any]) -> None:
+    for tensor in (each for each in values if isinstance(each, torch.Tensor)):
+        if not certainly(tensor.storage_offset() * tensor.element_size() % ALIGNMENT == 0):
+            raise UnshareableError("an input is not aligned")
 
 
 def _key(args: Sequence[Any]) -> Hashable:
@@ -93,9 +113,7 @@ def _key(args: Sequence[Any]) -> Hashable:
     if torch._C._autograd._top_saved_tensors_default_hooks(True):
         raise UnshareableError("it runs under hooks for saved tensors")
     layouts = layout_of(args)
-    for tensor in (each for each in args if isinstance(each, torch.Tensor)):
-        if not certainly(tensor.storage_offset() * tensor.element_size() % ALIGNMENT == 0):
-            raise UnshareableError("an input is not aligned")
+    _check_alignment(args)
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), tracing.autocast_state()
     backends = torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
     settings = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
@@ -132,14 +150,34 @@ class Caller:
                 known |= self._hoist(key, cores, [args[i] for i in piece.common], known, sizes)
                 if not cores.backward:
                     return _run(cores.forward, known, sizes)
-            return tuple(_Call.apply(cores, known, sizes, *args))
+            retrace = functools.partial(self._retrace, key, piece, args, tracing.autocast_state())
+            return tuple(_Call.apply(cores, retrace, known, sizes, *args))
 
         return layer
 
-    def _cores(self, key: Hashable, piece: Piece, args: Sequence[Any]) -> Cores:
+    def _retrace(
+        self,
+        key: Hashable,
+        piece: Piece,
+        args: Sequence[Any],
+        autocast: tracing.Autocast,
+        gradients: Sequence[torch.Tensor],
+    ) -> Cores:
+        """Called in the backward pass, so it first brings back the modes of the forward one."""
+        with torch.enable_grad(), tracing.autocasting(autocast):
+            key = key, tracing.layouts_of_gradients(gradients)
+            return self._cores(key, piece, args, gradients)
+
+    def _cores(
+        self,
+        key: Hashable,
+        piece: Piece,
+        args: Sequence[Any],
+        gradients: Sequence[torch.Tensor] | None = None,
+    ) -> Cores:
         if key not in self._traced:
             try:
-                traced = tracing.trace(piece, args, self._options, self._autocast)
+                traced = tracing.trace(piece, args, gradients, self._options, self._autocast)
                 self._traced[key] = make_cores(traced, piece.common)
             except UnshareableError as why:
                 self._traced[key] = str(why)

@@ -7,7 +7,7 @@ made by whoever needs it: by the caller for an output, and by the backward core 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,8 +68,14 @@ class Core:
 
     def collect(self, known: dict[Node, Any], sizes: dict[Any, Any]) -> list[Any]:
         """The results, once ``known`` has the inputs and the outputs."""
-        found: list[Any] = [node and replay(node, known, sizes) for node in self.results]
-        return [each.clone() if i in self.to_copy else each for i, each in enumerate(found)]
+        found = []
+        for index, node in enumerate(self.results):
+            values = known
+            if node and index in self.to_copy:
+                # Copying the view itself would close its gaps, and so change its strides.
+                values = {_base(node): replay(_base(node), known, sizes).clone()}
+            found.append(node and replay(node, values, sizes))
+        return found
 
 
 def _core(
@@ -168,6 +174,26 @@ class Cores:
     saved: list[Node]
     backward: Core | None = None
     backward_arguments: Sequence[Node] = ()
+    gradients: Hashable = ()  # the layouts that the backward core takes them in
+
+    def saves_the_same(self, other: Cores) -> bool:
+        """Whether the backward core of either can follow the forward core of the other."""
+        return _outline(self) == _outline(other)
+
+
+def _outline(cores: Cores) -> Hashable:
+    """The forward graph and what it saves, with each node named by its place."""
+    nodes = cores.arguments[0].graph.nodes
+    places = {node: f"%{index}" for index, node in enumerate(nodes)}
+
+    def line(node: Node) -> Hashable:
+        kwargs = dict(node.kwargs)
+        if "kernel_idx" in kwargs:  # the piece decides these, but each trace numbers them anew
+            del kwargs["kernel_idx"], kwargs["constant_args_idx"]
+        arguments = repr(torch.fx.map_arg((node.args, kwargs), places.__getitem__))
+        return node.target if node.op == "call_function" else node.op, arguments
+
+    return tuple(map(line, nodes)), tuple(places[node] for node in cores.saved)
 
 
 def make_cores(traced: Traced, common: frozenset[int]) -> Cores:
@@ -184,4 +210,6 @@ def make_cores(traced: Traced, common: frozenset[int]) -> Cores:
     forward = _core(traced.forward, results, saved, hoisted)
     backward = _core(gm, gm.graph.output_node().args[0])
     given = list(filter(_is_tensor, gm.graph.find_nodes(op="placeholder")))
-    return Cores(arguments, forward, hoisted, traced.differentiable, saved, backward, given)
+    return Cores(
+        arguments, forward, hoisted, traced.differentiable, saved, backward, given, traced.gradients
+    )

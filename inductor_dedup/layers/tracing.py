@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from .folding import Piece
 _DEVICES = ("cpu", "cuda", "xpu")
 _OPENED_BY_INDUCTOR = ("triton_kernel_wrapper_functional", "auto_functionalized")
 _checked = contextvars.ContextVar("checked", default=False)
+_tracing: contextvars.ContextVar[_Forward | None] = contextvars.ContextVar("piece", default=None)
 
 Autocast = tuple[tuple[bool, torch.dtype], ...]
 
@@ -32,6 +33,7 @@ class Traced(NamedTuple):
     forward: GraphModule
     backward: GraphModule | None
     differentiable: list[bool]  # for each of the piece's outputs
+    gradients: Hashable  # the layouts of the gradients that the backward graph takes
 
 
 class _Done(BaseException):
@@ -53,7 +55,7 @@ def autocast_state() -> Autocast:
 
 
 @contextlib.contextmanager
-def _autocasting(state: Autocast) -> Iterator[None]:
+def autocasting(state: Autocast) -> Iterator[None]:
     def apply(values: Autocast) -> None:
         for device, (enabled, dtype) in zip(_DEVICES, values, strict=True):
             torch.set_autocast_enabled(device, enabled)
@@ -70,13 +72,15 @@ def _autocasting(state: Autocast) -> Iterator[None]:
 class _Forward(torch.nn.Module):  # type: ignore[misc]
     """The piece, under the autocast state of its call. Its backward pass runs under the graph's."""
 
-    def __init__(self, piece: Piece) -> None:
+    def __init__(self, piece: Piece, gradients: Sequence[torch.Tensor] | None) -> None:
         super().__init__()
-        self.piece, self.autocast = piece, autocast_state()
+        self.piece = piece
+        self.autocast = autocast_state()
         self.differentiable: list[bool] = []
+        self.gradients = gradients  # tensors with the layouts to trace the backward pass for
 
     def forward(self, *args: Any) -> tuple[torch.Tensor, ...]:
-        with _autocasting(self.autocast), torch.fx.traceback.preserve_node_meta():
+        with autocasting(self.autocast), torch.fx.traceback.preserve_node_meta():
             outputs = self.piece.run(*args)
         if not all(isinstance(output, torch.Tensor) for output in outputs):
             raise UnshareableError("a result is not a tensor")
@@ -84,6 +88,8 @@ class _Forward(torch.nn.Module):  # type: ignore[misc]
         if len(set(map(roles.memory_of, outputs)) - given) < len(outputs):
             raise UnshareableError("a result shares memory with an input or with another result")
         self.differentiable = [output.requires_grad for output in outputs]
+        if self.gradients is None:  # a gradient is usually laid out as its output is
+            self.gradients = [output for output in outputs if output.requires_grad]
         return outputs
 
 
@@ -129,12 +135,25 @@ def _check(gm: GraphModule) -> None:
         raise UnshareableError("it cannot be captured in a CUDA graph")
 
 
-def trace(piece: Piece, args: Sequence[Any], options: dict[str, Any], outer: Autocast) -> Traced:
+def layouts_of_gradients(gradients: Sequence[torch.Tensor]) -> Hashable:
+    return tuple((each.dtype, layout_of((each.shape, each.stride()))) for each in gradients)
+
+
+def trace(
+    piece: Piece,
+    args: Sequence[Any],
+    gradients: Sequence[torch.Tensor] | None,
+    options: dict[str, Any],
+    outer: Autocast,
+) -> Traced:
     """The graphs of ``piece`` for arguments like these. ``options`` are Inductor's for AOTAutograd.
+
+    The backward graph is traced for ``gradients``, or with None for ones laid out as the outputs.
 
     Raises ``UnshareableError`` unless they are pure, and their outputs are tensors of their own.
     """
-    module, guards = _Forward(piece), find("torch:_guards")
+    module = _Forward(piece, gradients)
+    guards = find("torch:_guards")
     fake_mode = guards.detect_fake_mode()
 
     def inference(gm: GraphModule, _: Any) -> None:
@@ -165,7 +184,8 @@ def trace(piece: Piece, args: Sequence[Any], options: dict[str, Any], outer: Aut
         stack.enter_context(find("torch.utils._python_dispatch:_disable_current_modes")())
         stack.enter_context(guards.tracing(guards.TracingContext(fake_mode)))
         stack.enter_context(without_aot_cache())
-        stack.enter_context(_autocasting(outer))
+        stack.enter_context(autocasting(outer))
+        stack.enter_context(scoped(_tracing, module))
         stack.callback(setattr, fake_mode, "epoch", fake_mode.epoch)
         try:
             find("torch._functorch.aot_autograd:aot_module_simplified")(
@@ -179,14 +199,27 @@ def trace(piece: Piece, args: Sequence[Any], options: dict[str, Any], outer: Aut
         except _Done as done:
             forward, backward = done.args
             grads = [each and backward is not None for each in module.differentiable]
-            return Traced(forward, backward, grads)
+            return Traced(forward, backward, grads, layouts_of_gradients(module.gradients or ()))
     raise UnshareableError("AOTAutograd made no graph of it")
 
 
 def attach(patches: Patches) -> None:
-    """Attention counts as random even without dropout. In a piece, it is known not to be."""
+    """Correct two guesses that AOTAutograd makes of a whole graph, and that a piece need not."""
 
     def recomputes_random_ops(original: Any, *args: Any, **kwargs: Any) -> bool:
+        """Attention counts as random even without dropout. In a piece, it is known not to be."""
         return not _checked.get() and bool(original(*args, **kwargs))
 
+    def trace_joint(original: Any, *args: Any, fw_metadata: Any, **kwargs: Any) -> Any:
+        """It would make the gradients contiguous, and the ops behind them would see that."""
+        if module := _tracing.get():
+            gradients = module.gradients or ()
+            if len(gradients) != len(fw_metadata.traced_tangents):
+                raise UnshareableError("it writes one of its inputs")
+            with torch._guards.detect_fake_mode():
+                fw_metadata.traced_tangents = list(map(blank_like, gradients))
+        return original(*args, fw_metadata=fw_metadata, **kwargs)
+
+    joint = "torch._functorch._aot_autograd.graph_compile:aot_dispatch_autograd_graph"
+    patches.wrap(joint, trace_joint)
     patches.wrap("torch._functorch.partitioners:has_recomputable_rng_ops", recomputes_random_ops)

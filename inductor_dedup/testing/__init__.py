@@ -32,9 +32,10 @@ def enable() -> str:
     if torch.cuda.is_available():
         recording.watch_cubins(prepare_worker=None)
         return "cuda"
-    from . import driver, inductor
+    from . import bfloat16, driver, inductor
 
     driver.activate()
+    bfloat16.teach_the_interpreter()
     inductor.compile_for_cuda()
     recording.watch_cubins(prepare_worker=driver.activate)
     return "cpu"

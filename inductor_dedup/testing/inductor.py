@@ -40,6 +40,9 @@ def _answer_for_cuda() -> None:
     for name, action in (("current_device", CurrentDevice.get), ("set_device", CurrentDevice.set)):
         setattr(torch.cuda, name, action)
         setattr(interface, name, staticmethod(action))
+    # A checkpoint saves the random state for an op that it runs again, such as attention.
+    torch.cuda.get_rng_state = lambda device=None: torch.get_rng_state()
+    torch.cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     torch.accelerator.current_device_index = CurrentDevice.get
     interface.Worker.get_device_properties = staticmethod(returns(PROPERTIES))
     features = find("torch.utils._triton:")

@@ -1,0 +1,57 @@
+"""Gives Triton's interpreter real bfloat16 arithmetic.
+
+By itself it holds a bfloat16 as a uint16, and adds, multiplies and compares those bits as integers.
+It also truncates where a GPU rounds. With ``ml_dtypes``' type in its arrays, NumPy does both rightly.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.runtime import interpreter
+
+from ..support.patching import Patches
+
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_INTERPRETER = "triton.runtime.interpreter"
+
+
+def _numpy_dtype(original: Any, kind: tl.dtype) -> Any:
+    return _BFLOAT16 if kind.scalar.is_bf16() else original(kind)
+
+
+def _convert(original: Any, data: Any, source: tl.dtype, target: tl.dtype, rounding: Any) -> Any:
+    if source.is_fp8() or target.is_fp8() or rounding == ir.ROUNDING_MODE.RTZ:
+        return original(data, source, target, rounding)
+    return data.astype(interpreter._get_np_dtype(target))
+
+
+def _atomic(original: Any, builder: Any, op: Any, at: Any, value: Any, mask: Any, *rest: Any) -> Any:
+    """The interpreter's atomics are in C++, which does not know the type. Only adding takes it."""
+    if not value.dtype.scalar.is_bf16():
+        return original(builder, op, at, value, mask, *rest)
+    before = np.zeros_like(value.data)
+    for index in zip(*np.nonzero(mask.data), strict=True):  # one by one, as addresses may repeat
+        pointer = interpreter.TensorHandle(np.array([at.data[index]]), at.dtype)
+        held = builder.create_load(pointer, None, None, False)
+        before[index] = held.data[0]
+        held.data += value.data[index]
+        builder.create_store(pointer, held, None, None)
+    return interpreter.TensorHandle(before, tl.bfloat16)
+
+
+def _constant(builder: Any, value: float) -> Any:
+    return interpreter.TensorHandle(np.array([value], _BFLOAT16), tl.bfloat16)
+
+
+def teach_the_interpreter() -> None:
+    """Patch Triton's interpreter for the rest of the process."""
+    patches = Patches()
+    patches.wrap(f"{_INTERPRETER}:_get_np_dtype", _numpy_dtype)
+    patches.wrap(f"{_INTERPRETER}:_convert_float", _convert)
+    patches.wrap(f"{_INTERPRETER}:InterpreterBuilder.create_atomic_rmw", _atomic)
+    interpreter.InterpreterBuilder.get_bf16 = _constant

@@ -1,0 +1,90 @@
+"""Compiles one case in one mode, and measures how far it is from eager float32.
+
+Each sample needs a process of its own: Liger patches transformers for good, and cuDNN remembers
+the layouts that it has seen.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+import os
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import inductor_dedup
+from inductor_dedup import testing
+
+from . import models
+from .calls import recording_calls
+from .cases import Case
+from .verdicts import MODES, Sample
+
+
+def measure(case: Case, mode: str, scratch: str) -> Sample:
+    """Samples share only Triton's cache, whose keys are the binaries' own source and options."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=scratch)
+    os.environ["TRITON_CACHE_DIR"] = os.path.join(scratch, "triton")
+    logging.disable(logging.WARNING)  # stock logs a traceback for each of some of Liger's launches
+    warnings.simplefilter("ignore")
+    try:
+        return _measure(case, mode)
+    except Exception:
+        raise RuntimeError(traceback.format_exc()) from None  # torch's errors do not pickle
+
+
+def _measure(case: Case, mode: str) -> Sample:
+    device = testing.enable()
+    model, batch = models.build(case, models.ON_A_GPU if device == "cuda" else models.ON_THE_STAND_IN)
+    dtype = torch.float32 if case.task == "autocast" else torch.bfloat16
+    model = model.to(device, dtype).train(case.task != "infer")
+    batch = {name: _cast(tensor.to(device), dtype) for name, tensor in batch.items()}
+
+    exact = copy.deepcopy(model).float()
+    exact_batch = {name: _cast(tensor, torch.float32) for name, tensor in batch.items()}
+    wanted = _step(exact, exact, exact_batch, autocast=False)
+
+    if (settings := MODES[mode]) is not None:
+        inductor_dedup.install(strict=True, progress=False, **settings)
+    if case.task == "dynamic":
+        for tensor in batch.values():
+            torch._dynamo.maybe_mark_dynamic(tensor, 1)
+    with recording_calls() as calls:
+        got = _step(torch.compile(model), model, batch, autocast=case.task == "autocast")
+    errors = {name: _distance(got[name], wanted[name]) for name in got.keys() & wanted.keys()}
+    errors |= dict.fromkeys(got.keys() ^ wanted.keys(), float("inf"))
+    return Sample(errors, calls, pieces=inductor_dedup.report().layers.get("found", 0))
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def _step(
+    run: Callable[..., Any], model: nn.Module, batch: models.Batch, *, autocast: bool
+) -> dict[str, Tensor]:
+    """The output and, in training, the gradient of every parameter that gets one."""
+    device = next(model.parameters()).device
+    precision = torch.autocast(device.type, torch.bfloat16) if autocast else contextlib.nullcontext()
+    with torch.set_grad_enabled(model.training), precision:
+        output = run(**batch)
+    output = (output if isinstance(output, Tensor) else output[0]).float()
+    if model.training:
+        # A loss such as the mean square would give almost no gradient behind a final norm.
+        direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+        (output * direction.to(device)).mean().backward()
+    gradients = {name: each.grad for name, each in model.named_parameters()}
+    given = {name: gradient.float() for name, gradient in gradients.items() if gradient is not None}
+    return {"(output)": output.detach(), **given}
+
+
+def _distance(got: Tensor, wanted: Tensor) -> float:
+    """The norm of the difference, as a share of the right value's."""
+    return float((got - wanted).double().norm() / wanted.double().norm().clamp_min(1e-30))

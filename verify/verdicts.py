@@ -1,0 +1,42 @@
+"""Decides whether the plug-in's sample of a case is as right as stock's."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from .calls import differences
+
+MODES: dict[str, dict[str, str] | None] = {  # the arguments of install()
+    "stock": None,
+    "default": {},
+    "all": {"layers": "all"},
+}
+ERROR_FACTOR = 2  # times stock's error
+FLOAT32_NOISE = 1e-6  # where stock is exact, a sum in another order is still right
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What one compiled step gave."""
+
+    errors: dict[str, float]  # from eager float32, of the output and of each gradient
+    calls: Counter[str]  # of the ops that Inductor does not generate
+    pieces: int  # calls of shared layers
+
+
+def faults(stock: Sample, ours: Sample) -> list[str]:
+    """Each way in which `ours` fails the gate."""
+    found = [
+        f"{name}: an error of {ours.errors.get(name)}, and {stock.errors.get(name)} with stock"
+        for name in sorted({*stock.errors, *ours.errors})
+        if not share_of_stocks_error(stock, ours, name) <= ERROR_FACTOR  # NaN fails too
+    ]
+    return found + differences(stock.calls, ours.calls)
+
+
+def share_of_stocks_error(stock: Sample, ours: Sample, name: str) -> float:
+    """Our error in one tensor over stock's. Infinite if only one of the two has that tensor."""
+    if name not in stock.errors or name not in ours.errors:
+        return float("inf")
+    return ours.errors[name] / max(stock.errors[name], FLOAT32_NOISE)
