@@ -18,10 +18,8 @@ def attach(context: Context, patches: Patches) -> Callable[[], None] | bool:
     """The ``shapes`` stage. Returns the function to call at each traced launch."""
     if exists("torch.fx.experimental.symbolic_shapes:ShapeEnv._get_symop_cache"):
         return False
-    tracing, catch_faults = (
-        find("torch._guards:TracingContext.try_get"),
-        context.fault_catcher("shapes"),
-    )
+    tracing = find("torch._guards:TracingContext.try_get")
+    catch_faults = context.fault_catcher("shapes")
     launching: sym_arithmetic.Launching = weakref.WeakKeyDictionary()
     fake_views.restride_directly(patches, launching, catch_faults)
     sym_arithmetic.memoise(patches, launching, catch_faults)

@@ -30,6 +30,7 @@ _INDEX = re.compile(r"\b(kernel_idx|constant_args_idx) = \d+")
 _REDUCER = "_reduce_graph_module_for_cache_key"  # in later releases
 _ATTRIBUTE = "_inductor_dedup_pieces"
 _NESTED = "_inductor_dedup_nested"
+_FakeTensor = find("torch._subclasses:FakeTensor")
 
 
 def _is_inference(gm: Any) -> bool:
@@ -48,7 +49,7 @@ def _is_inference(gm: Any) -> bool:
 
 def _ties_between(inputs: list[Any]) -> Hashable | None:
     """Which inputs are one tensor or share memory, and where. None if one is a tensor subclass."""
-    plain = (torch.Tensor, torch.nn.Parameter, find("torch._subclasses:FakeTensor"))
+    plain = (torch.Tensor, torch.nn.Parameter, _FakeTensor)
     first: dict[Hashable, int] = {}
     ties = []
     for index, value in enumerate(inputs):

@@ -23,7 +23,8 @@ def _launch_only(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def attach(context: Context, patches: Patches) -> None:
     """The ``decompose`` stage: replace launches that clone nothing without tracing them."""
-    enabled, catch_faults = context.enabled, context.fault_catcher("decompose")
+    enabled = context.enabled
+    catch_faults = context.fault_catcher("decompose")
     fake_clones.allocate_directly(patches, enabled, catch_faults)
     functional = find(f"{_HOPS}:triton_kernel_wrapper_functional")
     mutation = find(f"{_HOPS}:triton_kernel_wrapper_mutation")

@@ -290,14 +290,3 @@ def test_a_whole_tensor_gets_stocks_code(installed, device):
     start_cold()
     stock = check(program, lambda: [grid(device)], options={FLAG: False})
     assert stable(ours.modules[0]) == stable(stock.modules[0])
-
-
-def test_aliases_that_cannot_be_joined_are_named(installed, device):
-    def fn(x):
-        y = x[:, :8] * 2
-        bump(y, y.view(torch.int32))
-        return y
-
-    with pytest.warns(inductor_dedup.MiscompileWarning, match="bump_some.*`first` and `second`"):
-        torch.compile(fn, **STATIC)(grid(device))
-    assert list(inductor_dedup.report().hazards) == ["bump_some"]

@@ -2,6 +2,11 @@
 
 A kernel is given pointers, so it depends on what lies around each tensor and on which tensors
 share memory. Stock treats every argument as a value of its own, which it may copy or merge.
+
+In the order of a compile: ``inputs`` checks the graph's inputs for shared memory, ``bases``
+rewrites a launch of views, ``copies`` keeps the copies that a launch makes necessary, ``launches``
+lowers what was rewritten, and ``frames`` has later calls checked. What none of them can make right
+goes to ``eager``.
 """
 
 from __future__ import annotations
@@ -11,12 +16,19 @@ from contextlib import AbstractContextManager
 
 from ...context import Context
 from ...support.patching import Patches
-from . import bases, copies, launches
+from . import compiles
 
 
 def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextManager[None]]:
     """Returns the ``with`` block to put around Inductor's compile of a graph."""
+    # Imported here, so that a torch which breaks one of them does not cost `layers` its `memory`.
+    from . import bases, copies, eager, frames, inputs, launches, roots
+
+    inputs.check_inputs(context, patches)
+    roots.track(context, patches)
     bases.write_through_bases(context, patches)
-    launches.decompose(context, patches)
     copies.keep_copies_of_inputs(context, patches)
-    return bases.for_inductor
+    launches.decompose(context, patches)
+    eager.rescue_backward_graphs(context, patches)
+    frames.guard_or_leave_to_eager(context, patches)
+    return compiles.for_inductor

@@ -10,11 +10,9 @@ lies. Only ``launches`` can read that note, so this acts only on graphs that go 
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
-import functools
 import itertools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -23,57 +21,25 @@ from ...context import Context
 from ...support.patching import Patches, find
 from ...support.scoping import scoped
 from ...tracing.declarations import jit_function
-
-VIEWS = "(views)"
-"""Among a launch's arguments: ``{parameter: (parameter with the base, size, stride, offset)}``.
-
-The entry is None for an alias whose base we cannot find, which is passed as it is.
-"""
+from . import compiles
+from .compiles import VIEWS, OverlapError, or_eager
+from .memory import certainly as certainly
+from .memory import is_dense as is_dense
+from .memory import may_overlap, place_of, same_layout, storage_of
+from .memory import span as span
+from .roots import origins
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
-_SHAPES = "torch.fx.experimental.symbolic_shapes"
-_for_inductor = contextvars.ContextVar("for_inductor", default=False)
+_FUNCTIONAL = "torch._subclasses.functional_tensor"
+_FunctionalTensor = find(f"{_FUNCTIONAL}:FunctionalTensor")
 _written: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("written", default=None)
 
 
-def for_inductor() -> AbstractContextManager[None]:
-    """Around a compile whose functional graph only Inductor will see."""
-    return scoped(_for_inductor, True)
-
-
-def certainly(condition: Any) -> bool:
-    """True only if it holds for all sizes, so that asking adds no guard."""
-    return bool(find(f"{_SHAPES}:statically_known_true")(condition))
-
-
-def span(tensor: Any) -> Any:
-    """The number of elements from a tensor's first to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps)
-
-
-def is_dense(tensor: Any) -> bool:
-    """Whether ``tensor`` certainly has no gaps, and no two elements in one place."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    left, filled = [step for step in steps if not certainly(step[0] == 1)], 1
-    while left:
-        fitting = [i for i, (_, stride) in enumerate(left) if certainly(stride == filled)]
-        if not fitting:
-            return False
-        filled *= left.pop(fitting[0])[0]
-    return True
-
-
-def _same_layout(a: Any, b: Any) -> bool:
-    layouts = ((tuple(t.shape), t.stride(), t.storage_offset()) for t in (a, b))
-    return certainly(find(f"{_SHAPES}:sym_eq")(*layouts))
-
-
-def _holds(outer: Any, inner: Any) -> bool:
+def _holds(outer: torch.Tensor, inner: torch.Tensor) -> bool:
     """Whether every element of ``inner``, which has the same storage, is one of ``outer``."""
-    if outer.dtype != inner.dtype:
+    if outer.element_size() != inner.element_size():
         return False
-    if outer is inner or _same_layout(outer, inner):
+    if outer is inner or same_layout(outer, inner):
         return True
     start = inner.storage_offset() - outer.storage_offset()
     return (
@@ -83,69 +49,75 @@ def _holds(outer: Any, inner: Any) -> bool:
     )
 
 
-def _base_of(tensor: Any) -> Any:
-    inference = torch.is_inference_mode_enabled()  # in which autograd tracks no views
-    base = getattr(tensor, "_inference_mode_base", None) if inference else tensor._base
-    return base if base is not None and base.dtype == tensor.dtype else tensor
+def _base_of(tensor: torch.Tensor, mode: Any) -> Any:
+    """The earliest tensor that ``tensor`` is a view of, among those with elements of its size."""
+    width = tensor.element_size()
+    return next(each for each in origins(tensor, mode) if each.element_size() == width)
 
 
-def _common_base(tensors: list[Any]) -> Any:
-    """A tensor that all of these lie in, or None. ``detach()`` hides a view's base from us."""
-    bases = [_base_of(tensor) for tensor in tensors]
+def _common_base(tensors: list[torch.Tensor], mode: Any) -> Any:
+    """A tensor that all of these lie in, or None."""
+    bases = [_base_of(tensor, mode) for tensor in tensors]
     return next((base for base in bases if all(_holds(base, other) for other in bases)), None)
 
 
-def _is_whole(tensor: Any) -> bool:
+def _is_whole(tensor: torch.Tensor, mode: Any) -> bool:
     """Whether ``tensor`` is its base, at most reshaped."""
-    base = _base_of(tensor)
-    return base is tensor or (
-        certainly(tensor.numel() == base.numel()) and is_dense(tensor) and is_dense(base)
-    )
-
-
-def _overlap(a: Any, b: Any) -> bool:
-    """Whether two tensors of one storage certainly have a byte in common."""
-    (a_start, a_end), (b_start, b_end) = (
-        (t.storage_offset() * t.element_size(), (t.storage_offset() + span(t)) * t.element_size())
-        for t in (a, b)
-    )
-    nested = certainly(a_start < b_end) and certainly(b_start < a_end)
-    return certainly(a_start == b_start) or (nested and is_dense(a) and is_dense(b))
+    base = _base_of(tensor, mode)
+    if base is tensor or same_layout(base, tensor):
+        return True
+    return certainly(tensor.numel() == base.numel()) and is_dense(tensor) and is_dense(base)
 
 
 def _written_storages(arguments: dict[str, Any], written: list[str]) -> list[list[str]]:
     """For each storage that is written, the parameters that point into it."""
-    functional = find("torch._subclasses.functional_tensor:FunctionalTensor")
     groups: dict[int, list[str]] = {}
     for name, value in arguments.items():
-        if isinstance(value, functional) and 0 not in (n for n in value.shape if type(n) is int):
-            groups.setdefault(value.elem.untyped_storage()._cdata, []).append(name)
+        if isinstance(value, _FunctionalTensor) and not any(certainly(n == 0) for n in value.shape):
+            groups.setdefault(storage_of(value.elem), []).append(name)
     return [names for names in groups.values() if not set(names).isdisjoint(written)]
 
 
+def _check_apart(
+    kernel: str, tensors: dict[str, Any], written: list[str], joined: list[str], why: str
+) -> None:
+    """Refuse a launch in which two tensors of one storage overlap, and would come apart."""
+    for first, second in itertools.combinations(tensors, 2):
+        pair = {first, second}
+        if pair.isdisjoint(written) or pair.issubset(joined):
+            continue
+        if may_overlap(place_of(tensors[first]), place_of(tensors[second])):
+            cause = (
+                f"`{first}` and `{second}` overlap in memory and it writes one of them, "
+                f"which a compiled graph cannot follow {why}"
+            )
+            raise OverlapError(kernel, cause)
+
+
 def _with_bases(
-    arguments: dict[str, Any], written: list[str], give_up: Callable[[str, str], None]
+    kernel: str, arguments: dict[str, Any], written: list[str], mode: Any
 ) -> dict[str, Any]:
     """The arguments with one base for each written storage, unless a whole tensor is all of it."""
     changed = dict(arguments)
     views: dict[str, Any] = {}
     for names in _written_storages(arguments, written):
-        if len(names) == 1 and _is_whole(arguments[names[0]]):
+        if len(names) == 1 and _is_whole(arguments[names[0]], mode):
             continue
         views.update(dict.fromkeys(names))
         writers = [name for name in names if name in written]
+        joined: list[str] = []
         for members in (names, writers):
-            if (base := _common_base([arguments[name] for name in members])) is not None:
+            if (base := _common_base([arguments[name] for name in members], mode)) is not None:
                 for name in members:
                     view = changed.pop(name)
                     offset = view.storage_offset() - base.storage_offset()
-                    views[name] = (writers[0], list(view.shape), list(view.stride()), offset)
+                    where = (list(view.shape), list(view.stride()), offset, view.dtype)
+                    views[name] = (writers[0], *where)
                 changed[writers[0]] = base
+                joined = members
                 break
-        else:
-            for first, second in itertools.combinations(writers, 2):
-                if _overlap(arguments[first], arguments[second]):
-                    give_up(first, second)
+        tensors = {name: arguments[name] for name in names}
+        _check_apart(kernel, tensors, written, joined, "when their elements differ in size")
     return {**changed, VIEWS: views} if views else arguments
 
 
@@ -153,35 +125,40 @@ def write_through_bases(context: Context, patches: Patches) -> None:
     """Rewrite each launch on its way into functionalization."""
     launch = find(f"{_HOPS}:triton_kernel_wrapper_mutation")
     kernels = find(f"{_HOPS}:kernel_side_table")
-    mode_type = find("torch._subclasses.functional_tensor:FunctionalTensorMode")
-    api = find("torch._subclasses.functional_tensor:PythonFunctionalizeAPI")
+    mode_type = find(f"{_FUNCTIONAL}:FunctionalTensorMode")
+    api = find(f"{_FUNCTIONAL}:PythonFunctionalizeAPI")
     config = find("torch._inductor:config")
     analyse = find(f"{_HOPS}:get_mutated_tensors", "kernel_idx", "constant_args_idx", "kwargs")
     stock = launch.python_key_table[mode_type]
 
-    def give_up(index: int, first: str, second: str) -> None:
-        cause = (
-            f"it writes `{first}` and `{second}`, which overlap in memory, and a compiled graph "
-            "keeps only one's stores; pass views of one tensor, of one dtype and not detached"
-        )
-        context.faults.cannot_mend(jit_function(kernels.get_kernel(index)).__name__, cause)
-
-    def rewritten(call: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        indices = call["kernel_idx"], call["constant_args_idx"]
-        unwrapped = api().unwrap_tensors(call["kwargs"])
-        written = analyse(*indices, unwrapped, call["tma_descriptor_metadata"])
-        arguments = _with_bases(call["kwargs"], written, functools.partial(give_up, indices[0]))
-        return {**call, "kwargs": arguments}, [name for name in written if name in arguments]
+    def rewritten(kernel: str, given: dict[str, Any], written: list[str], mode: Any) -> Any:
+        if getattr(config, "use_post_grad_passes", True):
+            return _with_bases(kernel, given, written, mode)
+        # Inductor then leaves a functional launch to eager code, which cannot read our note.
+        for names in _written_storages(given, written):
+            tensors = {name: given[name] for name in names}
+            _check_apart(kernel, tensors, written, [], "without Inductor's post-grad passes")
+        return given
 
     def functionalize(mode: Any, /, *args: Any, **call: Any) -> Any:
-        written = None
-        # Without its post-grad passes, Inductor leaves a functional launch to eager code.
-        if _for_inductor.get() and getattr(config, "use_post_grad_passes", True):
-            with context.faults.catching("views"):
-                if context.enabled():
-                    call, written = rewritten(call)
-        with scoped(_written, written):
+        graph = compiles.graph.get()
+        if graph is None or not context.enabled():
             return stock(mode, *args, **call)
+        with or_eager():
+            kernel = jit_function(kernels.get_kernel(call["kernel_idx"])).__name__
+            graph.kernels.append(kernel)
+            given = call["kwargs"]
+            indices = call["kernel_idx"], call["constant_args_idx"]
+            unwrapped = api().unwrap_tensors(given)
+            descriptors = call["tma_descriptor_metadata"]
+        written = analyse(*indices, unwrapped, descriptors)  # stock's, as are its errors
+        with or_eager():
+            arguments = rewritten(kernel, given, written, mode)
+        with (
+            scoped(_written, [name for name in written if name in arguments]),
+            or_eager() if VIEWS in arguments else contextlib.nullcontext(),
+        ):
+            return stock(mode, *args, **{**call, "kwargs": arguments})
 
     def known_answer(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         written = _written.get()

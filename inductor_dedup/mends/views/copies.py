@@ -2,57 +2,84 @@
 
 Inductor drops copies as no-ops, so whatever uses one later, such as the backward graph or another
 input that it is stored in, sees the new values. Torch 2.15 keeps the copy, but its backward graph
-may still make it again from the input. No release up to 2.16 makes this needless.
+may still make it again from the input, and a host's own pass, such as vLLM's, may drop it.
+No release up to 2.16 makes this needless.
 """
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.fx import Graph, Node
 
 from ...context import Context
 from ...support.patching import Patches, find
+from .compiles import or_eager
 
 _PASSES = "torch._inductor.fx_passes.post_grad"
+_functional = find("torch._higher_order_ops.triton_kernel_wrap:triton_kernel_wrapper_functional")
+_MUST_SAVE = find("torch.utils.checkpoint:CheckpointPolicy.MUST_SAVE")
+_NO_OPS = find(f"{_PASSES}:noop_registry")
+_storage = find("torch._inductor.fx_utils:get_node_storage")
 
 
-def _hidden() -> None:
-    """Stands in for the target of a copy while stock looks for no-ops."""
+def _copies_in(graph: Graph) -> list[Node]:
+    """The nodes that may be mere copies of an input which the graph overwrites."""
+    if not graph.find_nodes(op="call_function", target=_functional):
+        return []
+    stores = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    overwritten = {_storage(store.args[0]) for store in stores} - {None}
+    copies = []
+    for node in graph.nodes if overwritten else ():
+        if node.target in _NO_OPS and _storage(node) not in overwritten:  # a view is no copy
+            where = _NO_OPS[node.target][1]
+            source = node.args[where] if isinstance(where, int) else node.all_input_nodes[0]
+            if isinstance(source, Node) and _storage(source) in overwritten:
+                copies.append(node)
+    return copies
+
+
+def _disguised(target: Callable[..., Any]) -> Callable[..., Any]:
+    """Does what ``target`` does, but no pass knows it."""
+
+    def kept_copy(*args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs)
+
+    return kept_copy
+
+
+@contextlib.contextmanager
+def _hiding(copies: list[Node]) -> Iterator[None]:
+    targets = {node: node.target for node in copies}
+    for node in copies:
+        node.target = _disguised(node.target)
+        node.meta["recompute"] = _MUST_SAVE  # or the backward graph would make it again
+    try:
+        yield
+    finally:
+        for node, target in targets.items():
+            node.target = target
 
 
 def keep_copies_of_inputs(context: Context, patches: Patches) -> None:
-    """Hide such copies from the pass that removes no-ops."""
-    functional = find("torch._higher_order_ops.triton_kernel_wrap:triton_kernel_wrapper_functional")
-    must_save = find("torch.utils.checkpoint:CheckpointPolicy.MUST_SAVE")
-    no_ops = find(f"{_PASSES}:noop_registry")
-    storage = find("torch._inductor.fx_utils:get_node_storage")
+    """Hide such copies from Inductor's pass that removes no-ops, and from custom passes."""
 
-    def copies_in(graph: Any) -> dict[Any, Any]:
-        if not graph.find_nodes(op="call_function", target=functional):
-            return {}
-        stores = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-        overwritten = {storage(store.args[0]) for store in stores} - {None}
-        copies = {}
-        for node in graph.nodes if overwritten else ():
-            if node.target in no_ops and storage(node) not in overwritten:  # a view is no copy
-                where = no_ops[node.target][1]
-                source = node.args[where] if isinstance(where, int) else node.all_input_nodes[0]
-                if isinstance(source, torch.fx.Node) and storage(source) in overwritten:
-                    copies[node] = node.target
-        return copies
-
-    def remove(original: Any, graph: Any) -> Any:
-        copies = {}
-        with context.faults.catching("views"):
-            copies = copies_in(graph) if context.enabled() else {}
-        for node in copies:
-            node.target = _hidden
-            node.meta["recompute"] = must_save  # or the backward graph would make it again
-        try:
+    def remove_no_ops(original: Any, graph: Graph) -> Any:
+        with or_eager():
+            copies = _copies_in(graph) if context.enabled() else []
+        with _hiding(copies):
             return original(graph)
-        finally:
-            for node, target in copies.items():
-                node.target = target
 
-    patches.wrap(f"{_PASSES}:remove_noop_ops", remove, "graph")
+    def apply_pass(original: Any, observer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with or_eager():
+            is_custom = observer.passname.startswith("post_grad_custom")
+            copies = _copies_in(observer.gm.graph) if is_custom and context.enabled() else []
+        with _hiding(copies):
+            return original(observer, *args, **kwargs)
+
+    patches.wrap(f"{_PASSES}:remove_noop_ops", remove_no_ops, "graph")
+    observer = "torch.fx.passes.graph_transform_observer:GraphTransformObserver"
+    patches.wrap(f"{observer}.apply_graph_pass", apply_pass, "self", "pass_fn")

@@ -19,18 +19,30 @@ import torch
 from torch.fx import Node
 
 from ...context import Context
-from ...support.patching import Patches, exists, find
-from .bases import VIEWS, is_dense
+from ...support.patching import Patches, exists, find, find_function
+from .compiles import VIEWS, or_eager
+from .memory import is_dense
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _PASSES = "torch._inductor.fx_passes"
 _ABOUT_CLONES = ("tensors_to_clone", "tensor_bases")
+_functional = find(f"{_HOPS}:triton_kernel_wrapper_functional")
+_mutation = find(f"{_HOPS}:triton_kernel_wrapper_mutation")
+_IR = "torch._inductor.ir"
+_storage_and_layout = find_function(f"{_IR}:as_storage_and_layout")
+_with_strides = find_function(f"{_IR}:ExternKernel.require_exact_strides")
+_copy_input = find_function(f"{_IR}:ExternKernel.copy_input")
+_FixedLayout = find(f"{_IR}:FixedLayout")
+_ReinterpretView = find(f"{_IR}:ReinterpretView")
+_TensorBox = find(f"{_IR}:TensorBox")
+_V = find("torch._inductor.virtualized:V")
 
 
 def _lowering(function: Callable[..., Any]) -> Callable[..., Any]:
     """Marks a node's target as one that Inductor calls on its IR."""
-    function._inductor_lowering_function = True  # type: ignore[attr-defined]
-    return function
+    lowering = or_eager()(function)
+    lowering._inductor_lowering_function = True  # type: ignore[attr-defined]
+    return lowering
 
 
 def _expressions(values: Any) -> list[Any]:
@@ -38,33 +50,31 @@ def _expressions(values: Any) -> list[Any]:
 
 
 @_lowering
-def view_of(tensor: Any, size: Any, stride: Any, offset: Any) -> Any:
+def view_of(tensor: Any, size: Any, stride: Any, offset: Any, dtype: Any = None) -> Any:
     """A view that starts ``offset`` elements after the start of a tensor that is in memory."""
-    ir = find("torch._inductor:ir")
-    storage, layout = ir.as_storage_and_layout(tensor)
+    storage, layout = _storage_and_layout(tensor)
     shape = (_expressions(size), _expressions(stride), sympy.expand(layout.offset + offset))
-    layout = ir.FixedLayout(tensor.get_device(), tensor.get_dtype(), *shape)
-    return ir.TensorBox(ir.ReinterpretView(data=storage, layout=layout))
+    layout = _FixedLayout(tensor.get_device(), dtype or tensor.get_dtype(), *shape)
+    return _TensorBox(_ReinterpretView(data=storage, layout=layout))
 
 
 @_lowering
 def in_memory(tensor: Any) -> Any:
     """``tensor`` in a buffer, with the strides that eager mode gives it."""
-    ir = find("torch._inductor:ir")
-    eager = find("torch._inductor.virtualized:V").graph.current_node.meta["val"]
+    eager = _V.graph.current_node.meta["val"]
     tensor.realize()
-    placed = ir.ExternKernel.require_exact_strides(tensor, eager.stride())
-    return placed if isinstance(placed, ir.TensorBox) else ir.TensorBox(placed)
+    placed = _with_strides(tensor, eager.stride())
+    return placed if isinstance(placed, _TensorBox) else _TensorBox(placed)
 
 
 @_lowering
 def copy_of(tensor: Any) -> Any:
     """A copy of a tensor that is in memory, with its strides and what lies in its gaps."""
-    ir = find("torch._inductor:ir")
-    size, stride = tensor.get_size(), tensor.get_stride()
+    size = tensor.get_size()
+    stride = tensor.get_stride()
     span = 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
     flat = view_of(tensor, [0 if 0 in size else span], [1], 0)
-    return view_of(ir.ExternKernel.copy_input(flat), size, stride, 0)
+    return view_of(_copy_input(flat), size, stride, 0)
 
 
 def _root(node: Node) -> Node:
@@ -94,7 +104,8 @@ def _is_plain(node: Node) -> bool:
 
 def _rewrite(node: Node, copied: list[str]) -> None:
     """Replace the functional launch ``node``. The parameters in ``copied`` get a copy."""
-    graph, call = node.graph, {k: v for k, v in node.kwargs.items() if k not in _ABOUT_CLONES}
+    graph = node.graph
+    call = {k: v for k, v in node.kwargs.items() if k not in _ABOUT_CLONES}
     arguments: dict[str, Any] = dict(call["kwargs"])
     eager = dict(node.meta["eager_input_vals"][1]["kwargs"])
     views = {name: view for name, view in arguments.pop(VIEWS, {}).items() if view}
@@ -102,16 +113,17 @@ def _rewrite(node: Node, copied: list[str]) -> None:
     meta = {k: v for k, v in node.meta.items() if k not in ("val", "eager_input_vals")}
     meta.pop("tensor_meta", None)
 
-    def add(target: Any, like: Any, size: Any, stride: Any, *args: Any) -> Node:
+    def add(target: Any, like: Any, size: Any, stride: Any, dtype: Any, *args: Any) -> Node:
         made = graph.call_function(target, args)
         with like.fake_mode:
-            made.meta.update(meta, val=like.new_empty_strided(size, stride))
+            made.meta.update(meta, val=like.new_empty_strided(size, stride, dtype=dtype))
         return made
 
     with graph.inserting_before(node):
         for name in dict.fromkeys([*copied, *(view[0] for view in views.values())]):
-            given, like = arguments[name], eager[name]
-            layout = (like, like.shape, like.stride())
+            given = arguments[name]
+            like = eager[name]
+            layout = (like, like.shape, like.stride(), like.dtype)
             arguments[name] = placed = add(in_memory, *layout, given)
             if name in copied:
                 arguments[name] = add(copy_of, *layout, placed)
@@ -120,12 +132,10 @@ def _rewrite(node: Node, copied: list[str]) -> None:
         results = dict(arguments)
         bases = dict(eager)
         for name, (base, *where) in views.items():
-            size, stride, _ = torch.fx.map_arg(where, lambda number: number.meta["val"])
-            arguments[name] = add(view_of, bases[base], size, stride, results[base], *where)
+            size, stride, _, dtype = torch.fx.map_arg(where, lambda number: number.meta["val"])
+            arguments[name] = add(view_of, bases[base], size, stride, dtype, results[base], *where)
             eager[name] = arguments[name].meta["val"]
-        launch = graph.call_function(
-            find(f"{_HOPS}:triton_kernel_wrapper_mutation"), (), {**call, "kwargs": arguments}
-        )
+        launch = graph.call_function(_mutation, (), {**call, "kwargs": arguments})
     fakes = {name: node.meta["eager_input_vals"][1][name] for name in call}
     launch.meta.update(meta, val=None, eager_input_vals=((), {**fakes, "kwargs": eager}))
     for user in list(node.users):
@@ -136,19 +146,20 @@ def _rewrite(node: Node, copied: list[str]) -> None:
 
 def decompose(context: Context, patches: Patches) -> None:
     """Take these launches out of each graph just before stock decomposes the rest."""
-    functional = find(f"{_HOPS}:triton_kernel_wrapper_functional")
     copies_views = (
         "base" in inspect.signature(find("torch._prims_common:clone_preserve_strides")).parameters
     )
 
     def reinplace(original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Stock strikes the tensors that it will write in place off this list.
-        for node in graph.find_nodes(op="call_function", target=functional):
-            node.meta["dedup_written"] = list(node.kwargs["tensors_to_clone"])
+        for node in graph.find_nodes(op="call_function", target=_functional):
+            with or_eager():
+                node.meta["dedup_written"] = list(node.kwargs["tensors_to_clone"])
         return original(graph, *args, **kwargs)
 
     def mend(node: Any) -> None:
-        arguments, cloned = node.kwargs["kwargs"], node.kwargs["tensors_to_clone"]
+        arguments = node.kwargs["kwargs"]
+        cloned = node.kwargs["tensors_to_clone"]
         in_place = [name for name in node.meta.pop("dedup_written", ()) if name not in cloned]
         if VIEWS not in arguments and not context.enabled():
             return
@@ -159,8 +170,8 @@ def decompose(context: Context, patches: Patches) -> None:
             _rewrite(node, [*cloned, *merged])
 
     def decomposing(original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for node in graph.find_nodes(op="call_function", target=functional):
-            with context.faults.catching("views"):
+        for node in graph.find_nodes(op="call_function", target=_functional):
+            with or_eager():
                 mend(node)
         return original(graph, *args, **kwargs)
 

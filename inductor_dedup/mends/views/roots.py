@@ -1,0 +1,41 @@
+"""Finds the tensor that a view was taken from, during functionalization.
+
+Autograd's ``_base`` is not enough: ``detach()``, a change of dtype and inference mode all hide it.
+The first tensor that functionalization makes for a storage is the one that the others are views of.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...context import Context
+from ...support.patching import Patches
+from . import compiles
+from .memory import storage_of
+
+_ROOTS = "_inductor_dedup_roots"  # of a functionalization mode, with which they are freed
+
+
+def track(context: Context, patches: Patches) -> None:
+    """Note the first tensor of each storage."""
+
+    def new(original: Any, kind: type, elem: torch.Tensor, mode: Any) -> Any:
+        tensor = original(kind, elem, mode)
+        # Without a root, a launch that needs one is refused, so a fault here is not wrong.
+        with context.faults.catching("views"):
+            if compiles.graph.get() and elem.layout == torch.strided and context.enabled():
+                vars(mode).setdefault(_ROOTS, {}).setdefault(storage_of(elem), tensor)
+        return tensor
+
+    path = "torch._subclasses.functional_tensor:FunctionalTensor.__new__"
+    patches.wrap(path, new, "cls", "elem", "mode")
+
+
+def origins(tensor: Any, mode: Any) -> list[Any]:
+    """The functional tensors that ``tensor`` comes from, the earliest first and itself last."""
+    storage = storage_of(tensor.elem)
+    found = [vars(mode).get(_ROOTS, {}).get(storage), tensor._base, tensor]
+    # `set_` may have moved one to another storage.
+    return [each for each in found if each is not None and storage_of(each.elem) == storage]
