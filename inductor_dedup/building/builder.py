@@ -55,9 +55,11 @@ class Builder:
     """
 
     def __init__(self, context: Context) -> None:
-        self._settings, self._catch_faults = context.settings, context.fault_catcher("store")
+        self._settings = context.settings
+        self._catch_faults = context.fault_catcher("store")
         self._jobs: Memo[Job] = context.memo()  # by process too: a parent's jobs never finish here
-        self._ledger, self._serial_seconds = context.ledger, 0.0
+        self._ledger = context.ledger
+        self._serial_seconds = 0.0
         self._queue: Memo[Sequence[Build]] = context.memo()
 
     def queue(self, kernel: Hashable, builds: Sequence[Build]) -> None:
@@ -142,9 +144,9 @@ class Builder:
         """None while another process is building this binary."""
         with self._catch_faults():
             if binaries_are_cached() and inductor_config.cache_scope() is not None:
-                tree, stall = Tree.in_use(self._settings.cache_dir), self._settings.stall_seconds
+                tree = Tree.in_use(self._settings.cache_dir)
                 own_cache = Path(build.cache) if machine.is_rank() else None
-                return try_lock_build(tree, build.name, stall, own_cache)
+                return try_lock_build(tree, build.name, self._settings.stall_seconds, own_cache)
         return BuildLock()
 
     def _job(self, build: Build) -> Job | None:

@@ -60,7 +60,8 @@ class Compilation:
 
     def can_leave_this_process(self) -> bool:
         """False if the program has changed Triton's compiler in a way that a worker would lack."""
-        settings, steps = knobs.compilation, vars(type(self.backend)).values()
+        settings = knobs.compilation
+        steps = vars(type(self.backend)).values()
         functions = [getattr(step, "__func__", step) for step in steps]
         homes = {f.__globals__["__name__"] for f in functions if hasattr(f, "__globals__")}
         return (
@@ -93,7 +94,9 @@ class _FrontEnd:
         self._made: list[tuple[Any, dict[str, Any], str]] = []
 
     def ir_of(self, compilation: Compilation) -> str:
-        source, options, backend = compilation.source, compilation.options, compilation.backend
+        source = compilation.source
+        options = compilation.options
+        backend = compilation.backend
         identity = (source.fn, source.hash(), repr(source.constants))
         for made_for, read, text in self._made:
             if made_for == identity and all(getattr(options, n) == v for n, v in read.items()):
@@ -104,10 +107,12 @@ class _FrontEnd:
             def __getattribute__(self, name: str) -> Any:
                 return read.setdefault(name, getattr(options, name))
 
-        watched, context = object.__new__(Watched), ir.context()
+        watched = object.__new__(Watched)
+        context = ir.context()
         ir.load_dialects(context)
         backend.load_dialects(context)
-        codegen, modules = backend.get_codegen_implementation(watched), backend.get_module_map()
+        codegen = backend.get_codegen_implementation(watched)
+        modules = backend.get_module_map()
         text = str(source.make_ir(backend.target, watched, codegen, modules, context))
         self._made.append((identity, read, text))
         return text
@@ -151,7 +156,8 @@ class WorkerBuilds:
                 entry = compilation.entry()
             job.set_result(entry)
 
-        name, target = compilation.source.name, compilation.backend.target
+        name = compilation.source.name
+        target = compilation.backend.target
         variables = {**environment(), "TRITON_CACHE_DIR": knobs.cache.dir}
         order = Order(name, text, target, vars(compilation.options), compilation.key, variables)
         self.workers.submit(order).add_done_callback(finished)

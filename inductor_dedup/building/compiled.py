@@ -22,8 +22,8 @@ from ..reporting import progress
 from ..support import machine
 from ..support.patching import Patches
 from ..support.scoping import scoped
-from ..tuning.choice import Choice
-from ..tuning.first_launch import AUTOTUNER, config_identity
+from ..tuning.choice import Choice, config_identity
+from ..tuning.first_launch import AUTOTUNER
 from . import inductor_pool as pool
 from .builder import Build, Builder, Compile, binaries_are_cached
 from .compilations import Compilation, WorkerBuilds
@@ -44,7 +44,8 @@ def _compile_unless_rehearsing(original: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 def _build(choice: Choice, config: Fields) -> Build:
-    kernel, alone = choice.text, len(choice.configs) == 1
+    kernel = choice.text
+    alone = len(choice.configs) == 1
     assert kernel.target is not None
     name = digest((digest(replace(kernel.target.binary, config=config)), machine.versions()))[:32]
     cache = pool.cache_directory(kernel.target.device)
@@ -55,12 +56,14 @@ class CompiledBuilds:
     """The ``compile`` stage: the build step of the pipeline."""
 
     def __init__(self, context: Context, patches: Patches) -> None:
-        self._enabled, self._catch_faults = context.enabled, context.fault_catcher("compile")
-        self._builder, self._launchers = context.shared(Builder), context.shared(Launchers)
-        self._worker_builds, self._workers_given = context.shared(WorkerBuilds), False
+        self._enabled = context.enabled
+        self._catch_faults = context.fault_catcher("compile")
+        self._builder = context.shared(Builder)
+        self._launchers = context.shared(Launchers)
+        self._worker_builds = context.shared(WorkerBuilds)
+        self._workers_given = isinstance(context.settings.workers, int)
         patches.callback(self._worker_builds.workers.close)
-        if isinstance(context.settings.workers, int):
-            self._workers_given = True
+        if self._workers_given:
             patches.wrap("triton:compile", _compile_unless_rehearsing)
         ptxas_version.attach(patches)
         patches.wrap(f"{AUTOTUNER}._precompile_config", self._compile_config, "self", "cfg")
@@ -122,7 +125,8 @@ class CompiledBuilds:
             with ptxas_version.as_workers_hash(autotuner.custom_kernel and self._enabled()):
                 return original(autotuner, cfg, *a, **k)
 
-        choice, builds = _loading_here.get(), {}
+        choice = _loading_here.get()
+        builds = {}
         if choice is not None and autotuner.custom_kernel:
             with self._catch_faults():
                 builds = self._builds_from(cfg, autotuner.configs or [], choice, stock)
@@ -139,7 +143,8 @@ class CompiledBuilds:
         """The builds of ``cfg`` and the configs after it; none if workers have taken them over."""
 
         def compile_here(cfg: Any, cache: str) -> tuple[Any, Any]:
-            compiled, entry = stock(cfg), None
+            compiled = stock(cfg)
+            entry = None
             with self._catch_faults():
                 entry = pool.entry_of(compiled, cache)
             return compiled, entry

@@ -10,9 +10,10 @@ import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton import knobs
+from triton.runtime._async_compile import active_mode
 
 from ..context import Context
 from ..fingerprint import Fields, Source, source_of
@@ -28,6 +29,21 @@ Prepare = Callable[[Fields], Callable[[], Any]]
 """Given a config, returns a call that has Triton compile it, launch nothing, and return it."""
 
 
+def is_compiling_asynchronously() -> bool:
+    """Whether the program builds kernels in its own threads, under ``triton.AsyncCompileMode``.
+
+    A compile then returns a future, which waits for the build if any attribute is asked of it.
+    """
+    return active_mode.get() is not None
+
+
+class _Failure(NamedTuple):
+    """A compile that raised when we ran it ahead of stock."""
+
+    error: Exception
+    kernel: Any  # what Triton had put in its memory by then, if a later hook raised; or None
+
+
 @dataclass
 class Binaries:
     """Those of one tuning."""
@@ -37,6 +53,8 @@ class Binaries:
     hashes: dict[Fields, str] = field(default_factory=dict)
     compiled: dict[str, Any] = field(default_factory=dict)  # Triton's kernel objects, by hash
     rehearsed: list[Compilation] | None = None  # set only during a rehearsal
+    is_ahead: bool = False  # true while we compile before stock asks
+    failures: dict[str, _Failure] = field(default_factory=dict)  # by Triton's key in memory
 
 
 _tuning: contextvars.ContextVar[Binaries | None] = contextvars.ContextVar("tuning", default=None)
@@ -48,10 +66,13 @@ class EagerBuilds:
     def __init__(
         self, context: Context, patches: Patches, note_untuned: Callable[[Source, Any], None]
     ) -> None:
-        self._enabled, self._catch_faults = context.enabled, context.fault_catcher("eager")
-        self._on, self._note_untuned = "compile" not in context.settings.disable, note_untuned
+        self._enabled = context.enabled
+        self._catch_faults = context.fault_catcher("eager")
+        self._on = "compile" not in context.settings.disable
+        self._note_untuned = note_untuned
         self._report = context.attached.report
-        self._builder, self._launchers = context.shared(Builder), context.shared(Launchers)
+        self._builder = context.shared(Builder)
+        self._launchers = context.shared(Launchers)
         self._worker_builds = context.shared(WorkerBuilds)
         patches.callback(self._worker_builds.workers.close)
         path = "triton.runtime.jit:JITFunction._do_compile"
@@ -81,8 +102,10 @@ class EagerBuilds:
             return [config for config, each in needed.items() if each.key == compilation.key]
 
         def compile_here(compilation: Compilation) -> tuple[None, Any]:
-            with contextlib.suppress(Exception):  # stock meets it again, and shows it or drops it
+            binaries.is_ahead = True
+            with contextlib.suppress(Exception):  # stock meets it later, and shows it or drops it
                 binaries.prepare(configs_of(compilation)[0])()
+            binaries.is_ahead = False
             return None, compilation.entry()
 
         launcher = None
@@ -101,9 +124,11 @@ class EagerBuilds:
 
     def _rehearse(self, binaries: Binaries, config: Fields) -> Compilation | None:
         """What Triton would compile for a config. None if it has the binary in memory."""
-        call, binaries.rehearsed = binaries.prepare(config), []
+        call = binaries.prepare(config)
+        rehearsed: list[Compilation] = []
+        binaries.rehearsed = rehearsed
         try:
-            kernel, rehearsed = call(), binaries.rehearsed
+            kernel = call()
         finally:
             binaries.rehearsed = None
         binaries.hashes[config] = rehearsed[0].hash if rehearsed else kernel.hash
@@ -116,7 +141,9 @@ class EagerBuilds:
         binaries = _tuning.get()
         if binaries is None or binaries.function is not function:
             stock = functools.partial(original, function, *args, **kwargs)
-            return self._compile_untuned(function, stock, call) if self._enabled() else stock()
+            if is_compiling_asynchronously() or not self._enabled():
+                return stock()
+            return self._compile_untuned(function, stock, call)
         if binaries.rehearsed is not None:
             source = function.ASTSource(
                 function, call["signature"], call["constexprs"], call["attrs"]
@@ -124,8 +151,26 @@ class EagerBuilds:
             target = function.device_caches[call["device"]][2]
             binaries.rehearsed.append(Compilation.of(source, target, vars(call["options"])))
             return None
-        # Triton's hooks are told of a launch, as in stock, even where we only compile.
-        kernel = original(function, *{**call, "warmup": False}.values())
+        return self._compile_tuned(original, binaries, call)
+
+    def _compile_tuned(self, original: Any, binaries: Binaries, call: dict[str, Any]) -> Any:
+        """Stock's compile. An error that comes ahead of stock's own call is kept for that call.
+
+        Compiling again would not bring it back: Triton keeps a kernel before it runs its hooks.
+        """
+        key = call["key"]
+        in_memory = binaries.function.device_caches[call["device"]][0]
+        try:
+            if failure := binaries.failures.pop(key, None):
+                if failure.kernel is not None:
+                    in_memory[key] = failure.kernel
+                raise failure.error
+            # Triton's hooks are told of a launch, as in stock, even where we only compile.
+            kernel = original(binaries.function, *{**call, "warmup": False}.values())
+        except Exception as error:
+            if binaries.is_ahead:
+                binaries.failures[key] = _Failure(error, in_memory.pop(key, None))
+            raise
         if kernel is not None:
             binaries.compiled[kernel.hash] = kernel
         return kernel
@@ -143,6 +188,6 @@ class EagerBuilds:
             with self._catch_faults():
                 if launcher:
                     launcher.join()
-                if source and hasattr(kernel, "metadata_group"):  # no future, nor vetoed by a hook
+                if source and hasattr(kernel, "metadata_group"):  # or a hook has vetoed it
                     self._note_untuned(source, kernel)
         return kernel

@@ -10,12 +10,21 @@ import triton
 
 from ..codegen.kernel_text import KernelText
 from ..support import inductor_config
-from ..support.patching import exists, find
+from ..support.patching import exists, find_function
 from . import loading
 from .builder import Job, binaries_are_cached
 
 _MODULE = "torch._inductor.async_compile"
 _PATHS = "torch._inductor.runtime.runtime_utils"
+_TOOLS = (f"{_MODULE}:_set_triton_ptxas_path", f"{_MODULE}:_set_triton_libdevice_path")
+
+_use_process_pool = find_function(f"{_MODULE}:AsyncCompile.use_process_pool")
+_maybe_warm_pool = find_function(f"{_MODULE}:maybe_warm_pool")
+_remove_future = find_function(f"{_MODULE}:CompiledTritonKernels.remove_future")
+_tool_setters = [find_function(path) for path in _TOOLS if exists(path)]
+_load_from_source = find_function("torch._inductor.codecache:_load_triton_kernel_from_source")
+_triton_cache_dir = find_function(f"{_PATHS}:triton_cache_dir")
+_folder_name = find_function(f"{_PATHS}:triton_hash_to_path_key")
 
 
 def usable() -> bool:
@@ -25,7 +34,7 @@ def usable() -> bool:
 
 def ready() -> bool:
     """Whether the workers have started. Starts them if need be, and never waits."""
-    return bool(find(loading.ASYNC_COMPILE).use_process_pool())
+    return bool(_use_process_pool())
 
 
 def will_compile(tracer: Any) -> bool:
@@ -36,33 +45,31 @@ def will_compile(tracer: Any) -> bool:
 
 def start() -> None:
     """Start the workers, unless the user has told Inductor not to start them early."""
-    find(f"{_MODULE}:maybe_warm_pool")()
+    _maybe_warm_pool()
 
 
 def choose_tools() -> None:
     """Point Triton at Inductor's ``ptxas`` and libdevice, as its first kernel does."""
-    for tool in ("ptxas", "libdevice"):
-        if exists(path := f"{_MODULE}:_set_triton_{tool}_path"):
-            find(path)()
+    for set_path in _tool_setters:
+        set_path()
 
 
 def load_uncompiled(kernel: KernelText) -> Any:
     """The autotuner that stock will load ``kernel`` as, before it has built anything."""
     choose_tools()  # which are in the hashes
-    load = find("torch._inductor.codecache:_load_triton_kernel_from_source")
-    return load(kernel.entry, kernel.source)
+    return _load_from_source(kernel.entry, kernel.source)
 
 
 def cache_directory(device: int | None) -> str:
     """Triton's cache directory as it is now: hosts change it while running."""
     if device is None:  # under compile_on_one_rank, a graph runs on the current device
         device = triton.runtime.driver.active.get_current_device()
-    return str(find(f"{_PATHS}:triton_cache_dir")(device))
+    return str(_triton_cache_dir(device))
 
 
 def entry_of(compiled: Any, directory: str) -> Path:
     """The folder that holds one config's compile result, in Triton's cache at ``directory``."""
-    return Path(directory, find(f"{_PATHS}:triton_hash_to_path_key")(compiled.kernel.hash))
+    return Path(directory, _folder_name(compiled.kernel.hash))
 
 
 def submit(kernel: KernelText, directory: str, *, keep: bool) -> Job:
@@ -72,7 +79,7 @@ def submit(kernel: KernelText, directory: str, *, keep: bool) -> Job:
     """
     task = loading.submit(kernel).future
     if not keep:
-        find(f"{_MODULE}:CompiledTritonKernels").remove_future(kernel.source)
+        _remove_future(kernel.source)
     job: Job = Future()
 
     def finished(task: Future[Any]) -> None:

@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import triton
+from triton.runtime import driver
+from triton.runtime.cache import triton_key
 
 from ..context import Context
 from ..support.memo import Memo
-from ..support.patching import find
 
 
 def build_launcher(signature: dict[str, Any]) -> threading.Thread:
     """Start on it in a thread, which mostly waits for gcc."""
     function = SimpleNamespace(arg_names=list(signature))
     source = SimpleNamespace(fn=function, signature=signature, constants={})
-    launcher = triton.runtime.driver.active.launcher_cls
+    launcher = driver.active.launcher_cls
 
     def run() -> None:
         # It fails on the made-up metadata, once the launcher is in Triton's cache.
@@ -35,15 +36,12 @@ def build_launcher(signature: dict[str, Any]) -> threading.Thread:
 def prepare_triton() -> None:
     """Have threads do what Triton's first use waits for: hash itself, and build its driver."""
 
-    def run(path: str) -> None:
+    def run(step: Callable[[], object]) -> None:
         with contextlib.suppress(Exception):  # stock meets it again, and raises it
-            find(path)()
+            step()
 
-    for path in (
-        "triton.runtime.cache:triton_key",
-        "triton.runtime:driver.default.get_benchmarker",
-    ):
-        threading.Thread(target=run, args=[path], name="inductor_dedup", daemon=True).start()
+    for step in (triton_key, lambda: driver.default.get_benchmarker()):
+        threading.Thread(target=run, args=[step], name="inductor_dedup", daemon=True).start()
 
 
 class Launchers:

@@ -12,7 +12,10 @@ from ..codegen.kernel_text import KernelText
 from ..support.patching import Patches, find
 from ..support.scoping import scoped
 
-ASYNC_COMPILE = "torch._inductor.async_compile:AsyncCompile"
+_ASYNC_COMPILE = "torch._inductor.async_compile:AsyncCompile"
+AsyncCompile = find(_ASYNC_COMPILE)
+_CodeCacheFuture = find("torch._inductor.codecache:CodeCacheFuture")
+_LambdaFuture = find("torch._inductor.codecache:LambdaFuture")
 
 _holding_back: contextvars.ContextVar[bool | None] = contextvars.ContextVar("holding", default=None)
 
@@ -28,13 +31,12 @@ def emitting(*, hold_back: bool) -> contextlib.AbstractContextManager[None]:
 def submit(kernel: KernelText) -> Any:
     """Hand ``kernel`` to stock, past every stage."""
     with emitting(hold_back=False):
-        return find(ASYNC_COMPILE)().triton(kernel.entry, kernel.source)
+        return AsyncCompile().triton(kernel.entry, kernel.source)
 
 
 def resolve(loaded: Any) -> Any:
     """The kernel object that a loader's answer stands for."""
-    future = find("torch._inductor.codecache:CodeCacheFuture")
-    return loaded.result() if isinstance(loaded, future) else loaded
+    return loaded.result() if isinstance(loaded, _CodeCacheFuture) else loaded
 
 
 def when_loaded(
@@ -54,8 +56,8 @@ def when_loaded(
             if otherwise is None:
                 raise
             return resolve(otherwise(error))
-        if isinstance(loaded, find("torch._inductor.codecache:CodeCacheFuture")):
-            return find("torch._inductor.codecache:LambdaFuture")(lambda: outcome(loaded.result))
+        if isinstance(loaded, _CodeCacheFuture):
+            return _LambdaFuture(lambda: outcome(loaded.result))
         then(loaded)
         return loaded
 
@@ -83,7 +85,7 @@ def intercept(
 ) -> None:
     """Have ``load(kernel, stock)`` load each text for which ``identify(entry, text)`` has one."""
 
-    class InProcess(find(ASYNC_COMPILE)):  # type: ignore[misc]
+    class InProcess(AsyncCompile):  # type: ignore[misc, valid-type]
         use_process_pool = staticmethod(lambda: False)
 
     def stock(
@@ -102,4 +104,4 @@ def intercept(
                 return original(compiler, kernel_name, source_code, *more, **named)
         return load(kernel, functools.partial(stock, original, compiler, more, named))
 
-    patches.wrap(f"{ASYNC_COMPILE}.triton", triton, "self", "kernel_name", "source_code")
+    patches.wrap(f"{_ASYNC_COMPILE}.triton", triton, "self", "kernel_name", "source_code")

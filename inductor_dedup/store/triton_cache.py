@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import base64
 import json
+import struct
 from pathlib import Path
 
 from .files import children, write_atomically
+
+# Of a 64-bit ELF file: where its two tables start, then the size and count of each one's rows.
+_ELF_TABLES = struct.Struct("<32xQQ6xHHHH")
 
 
 def folder_name(binary_hash: str) -> str:
@@ -27,6 +31,35 @@ def _listing(group: Path, folder: Path) -> tuple[str, list[str]] | None:
         return None
     paths = {key: str(folder / name) for key, name in names.items()}
     return json.dumps({**data, "child_paths": paths}), list(names.values())
+
+
+def listed_names(group: Path) -> list[str] | None:
+    """The names of an entry's files, by its group file. None if that is damaged."""
+    try:
+        return [str(name) for name in json.loads(group.read_bytes())["child_paths"]]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
+
+
+def is_damaged(file: Path) -> bool:
+    """Whether one of an entry's files is empty, or is metadata or a cubin that is cut short."""
+    try:
+        if file.suffix == ".json":
+            return not isinstance(json.loads(file.read_bytes()), dict)
+        if file.suffix == ".cubin":
+            return not _is_whole_elf(file.read_bytes())
+        return file.stat().st_size == 0
+    except (OSError, ValueError, RecursionError):
+        return True
+
+
+def _is_whole_elf(content: bytes) -> bool:
+    if not content.startswith(b"\x7fELF") or len(content) < _ELF_TABLES.size:
+        return False
+    segments, sections, *rows = _ELF_TABLES.unpack_from(content)
+    segment_size, segment_count, section_size, section_count = rows
+    ends = (segments + segment_size * segment_count, sections + section_size * section_count)
+    return max(ends) <= len(content)
 
 
 def repoint(cache: Path) -> None:

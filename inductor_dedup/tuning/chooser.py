@@ -17,13 +17,12 @@ from ..building.recipes import recipe_of
 from ..codegen import text_edits
 from ..codegen.kernel_text import KernelText
 from ..context import Context
-from ..errors import MissingRecordError
 from ..fingerprint import Fields
 from ..store.records import label
 from ..support.patching import Patches
-from . import added_tunings, first_launch, precompile, search
-from .choice import BestConfig, Choice, stocks_choice
-from .first_launch import FirstLaunch, config_identity
+from . import added_tunings, first_launch, modes, precompile, redis_client, search
+from .choice import BestConfig, Choice, config_identity, stocks_choice
+from .first_launch import FirstLaunch, Launcher
 from .winners import Contest, Timing, Winners
 
 log = logging.getLogger(__name__)
@@ -33,8 +32,11 @@ class Chooser:
     """The ``tune`` stage: the choose step of the pipeline, and its say at the first launch."""
 
     def __init__(self, context: Context, patches: Patches) -> None:
-        self._catch_faults, self._catch_store_faults = map(context.fault_catcher, ("tune", "store"))
-        self._mode, self._winners = context.settings.record_mode, context.shared(Winners)
+        self._catch_faults = context.fault_catcher("tune")
+        self._catch_store_faults = context.fault_catcher("store")
+        self._mode = modes.mode_of(context.settings)
+        self._winners = context.shared(Winners)
+        redis_client.find_cache()
 
     def _contest(self, kernel: KernelText) -> Contest | None:
         remote = text_edits.tunes_remotely(kernel.source)
@@ -46,37 +48,38 @@ class Chooser:
         with self._catch_faults():
             if precompile.serves(kernel.source):
                 return Choice(kernel, ())
-            captured, contest = precompile.is_capturing(), self._contest(kernel)
+            captured = precompile.is_capturing()
+            contest = self._contest(kernel)
             winner = contest and self._winners.find(contest, lambda: BestConfig(kernel).winner)
             if winner and captured:  # the text must stay as it is
                 self._tell_stock(kernel, winner)
             if winner:
                 text = kernel if captured else kernel.only(winner)
                 return Choice(text, (winner,), winner, is_narrowed=True)
-            if contest and contest.is_quick and not captured and self._mode != "pin":
+            if contest and contest.is_quick and not captured and not self._mode.pins:
                 some = search.all_at_once(contest.configs, self._winners.nearest(contest))
-                choice = self._without_winner(kernel.only(*some), afresh=self._mode != "use")
+                choice = self._without_winner(kernel.only(*some), afresh=not self._mode.reads)
                 return replace(choice, is_narrowed=True)
-        if self._mode == "pin":
+        if self._mode.pins:
             why = self._winners.why_none(kernel.tuning_key)
-            error = MissingRecordError(f"records='pin' cannot pin {kernel.entry}, because {why}")
+            error = self._mode.refusal(f"{kernel.entry}, because {why}")
             return Choice(kernel, (), error=error)
         if captured:
             return stocks_choice(kernel, self._catch_faults)
-        return self._without_winner(kernel, afresh=self._mode != "use")
+        return self._without_winner(kernel, afresh=not self._mode.reads)
 
     def choose_again(self, kernel: KernelText, choice: Choice, error: Exception) -> Choice:
         """What was chosen could not be loaded. If that is the user's error, the rest show it."""
         if choice.winner is None:
-            return self._without_winner(kernel, afresh=self._mode != "use")
+            return self._without_winner(kernel, afresh=not self._mode.reads)
         log.debug("the known winner of %s does not fit here", kernel.entry, exc_info=error)
         why = f"its winner, {label(choice.winner)}, cannot be loaded here ({error})"
-        if self._mode == "pin":
-            raise MissingRecordError(f"records='pin' cannot pin {kernel.entry}: {why}") from error
+        if self._mode.pins:
+            raise self._mode.refusal(f"{kernel.entry}: {why}") from error
         afresh = True
         with self._catch_faults():
             self._winners.report_misfit(self._contest(kernel), why)
-            afresh = self._mode != "use" or BestConfig(kernel).winner == choice.winner
+            afresh = not self._mode.reads or BestConfig(kernel).winner == choice.winner
         return self._without_winner(kernel, afresh=afresh)
 
     def _without_winner(self, kernel: KernelText, *, afresh: bool) -> Choice:
@@ -108,15 +111,16 @@ class Chooser:
     def _tell_stock(self, kernel: KernelText, winner: Fields) -> None:
         """Leave behind what a tuning would have, for artifacts that are loaded without us."""
         with self._catch_store_faults():
-            added_tunings.note_tuned(text_edits.effects_of(kernel.source)[0])
-            if self._mode != "skip":
+            added_tunings.note_tuned(text_edits.effects_of(kernel.source)[0], winner)
+            if self._mode.tells_stock:
                 BestConfig(kernel).write(winner)
 
-    def pick(self, launch: FirstLaunch, benchmark: Callable[[], dict[Any, float]]) -> Any:
+    def pick(self, launch: FirstLaunch, benchmark: Callable[[], dict[Launcher, float]]) -> Any:
         """The timings from which stock takes a winner: measured, unless one is known by now."""
         contest = None
         with self._catch_faults():
-            key, remote = text_edits.tuning_of(launch.meta), text_edits.tunes_remotely(launch.meta)
+            key = text_edits.tuning_of(launch.meta)
+            remote = text_edits.tunes_remotely(launch.meta)
             contest = key and self._winners.contest(key, launch.declared, remote)
             if contest and (known := self._winners.find(contest)) and known in launch.launchers:
                 self._keep_recipe(contest, launch.autotuner, known)

@@ -1,4 +1,8 @@
-"""Inductor's autotuner at a user kernel's first launch, when it benchmarks the configs."""
+"""Inductor's autotuner at a user kernel's first launch, when it benchmarks the configs.
+
+Importing this file does not import Inductor, because the ``timing`` stage also serves programs
+that compile nothing.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,10 @@ import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
-from unittest import mock
+from typing import Any, Protocol
+
+from torch._C import DisableTorchFunction
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..codegen import text_edits
 from ..context import Context
@@ -17,18 +23,21 @@ from ..reporting import progress
 from ..reporting.observer import Observer
 from ..store.records import scalars_of
 from ..support.faults import CatchFaults
-from ..support.patching import Patches, find
+from ..support.patching import Patches
 from ..support.scoping import scoped
-from . import added_tunings, race
+from . import gpu_state, race
 
 HEURISTICS = "torch._inductor.runtime.triton_heuristics"
 AUTOTUNER = f"{HEURISTICS}:CachingAutotuner"
+_BENCHMARK = "torch._inductor.runtime.benchmarking:benchmarker.benchmark_gpu"
 _length: contextvars.ContextVar[int | None] = contextvars.ContextVar("length", default=None)
 
 
-def config_identity(config: Any) -> Fields:
-    """A ``triton.Config`` as Inductor writes it into a kernel's text."""
-    return text_edits.config_fields(find(f"{HEURISTICS}:config_to_dict")(config))
+class Launcher(Protocol):
+    """What Inductor launches one config with."""
+
+    config: Any
+    cache_hash: str
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,9 @@ class FirstLaunch:
     autotuner: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    benchmark: Callable[[], dict[Any, float]]  # stock's
+    launchers: dict[Fields, Launcher]  # one for each config that could be built and loaded
+    benchmark: Callable[[], dict[Launcher, float]]  # stock's
+    can_be_brief: bool
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -54,42 +65,43 @@ class FirstLaunch:
         """All of the kernel's configs."""
         return [text_edits.config_fields(grid["config"]) for grid in self.meta["precomputed_grids"]]
 
-    @property
-    def launchers(self) -> dict[Fields, Any]:
-        """One for each config that could be built and loaded."""
-        return {config_identity(each.config): each for each in self.autotuner.launchers}
-
-    def benchmark_briefly(self) -> dict[Any, float]:
+    def benchmark_briefly(self) -> dict[Launcher, float]:
         """As ``benchmark``, but each time that stock asks for comes from one race between them."""
+        if not self.can_be_brief:
+            return self.benchmark()
+        bench = type(self.autotuner).bench
+        launchers = list(self.autotuner.launchers)
 
-        def measure(launcher: Any, milliseconds: int) -> float:
+        def measure(launcher: Launcher, milliseconds: int) -> float:
             with scoped(_length, milliseconds):
-                return float(bench(launcher, *self.args, **self.kwargs))
+                return float(bench(self.autotuner, launcher, *self.args, **self.kwargs))
 
         @functools.cache
-        def times() -> dict[Any, float]:
+        def times() -> dict[Launcher, float]:
             first = {}
             for launcher in launchers:
                 first[launcher] = measure(launcher, race.FIRST_MILLISECONDS)
                 progress.advance()
             return race.settle(first, measure)
 
-        bench, launchers = self.autotuner.bench, list(self.autotuner.launchers)
-        with mock.patch.object(
-            self.autotuner, "bench", lambda launcher, *a, **k: times()[launcher]
-        ):
+        # This hides the class's method, for this autotuner alone.
+        self.autotuner.bench = lambda launcher, /, *args, **kwargs: times()[launcher]
+        try:
             return self.benchmark()
+        finally:
+            vars(self.autotuner).pop("bench", None)
 
-    def skip(self, winner: Fields) -> dict[Any, float]:
+    def skip(self, winner: Fields) -> dict[Launcher, float]:
         """Timings that make stock pick ``winner``, with no benchmark."""
         # Benchmarking ends with this, so the first real launch sees the same inputs.
         self.autotuner.reset_to_zero_args(*self.args, **self.kwargs)
         return {self.launchers[winner]: 0.0}
 
-    def overrule(self, winner: Fields) -> dict[Any, float]:
+    def overrule(self, winner: Fields) -> dict[Launcher, float]:
         """Timings that make stock pick a config that has just lost the benchmark."""
-        launcher, results = self.launchers[winner], self.autotuner.compile_results
+        launcher = self.launchers[winner]
         if getattr(launcher, "_is_static", False):  # from torch 2.13, each loser is unloaded
+            results = self.autotuner.compile_results
             next(each for each in results if each.config is launcher.config).make_launcher()
         return {launcher: 0.0}
 
@@ -97,27 +109,26 @@ class FirstLaunch:
 @contextlib.contextmanager
 def without_torch_modes() -> Iterator[None]:
     """A graph first runs under modes of torch's own, which slow each flush of the L2 cache."""
-    no_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes")
-    with find("torch:_C.DisableTorchFunction")(), no_dispatch_modes():
+    with DisableTorchFunction(), _disable_current_modes():
         yield
 
 
 def allow_brief_benchmarks(context: Context, patches: Patches) -> None:
-    """The ``timing`` stage. It shortens Inductor's benchmarks of user kernels, and no others."""
+    """The ``timing`` stage, which is only a switch: both kinds of tuning ask whether it is on."""
 
-    def benchmark_gpu(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (length := _length.get()) is not None and length < race.ROUNDS[-1].milliseconds:
-            # Each of Inductor's benchmarkers takes some of these, and ignores the others.
-            kwargs.update(rep=length, warmup=1, max_benchmark_duration=length)
-            kwargs.update(memory_warmup_iters=10, benchmark_iters=5 * length)
-        return original(*args, **kwargs)
 
-    patches.wrap("torch._inductor.runtime.benchmarking:benchmarker.benchmark_gpu", benchmark_gpu)
+def _benchmark_gpu(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Shortens the benchmarks that ``benchmark_briefly`` asks for, and no others."""
+    if (length := _length.get()) is not None and length < race.ROUNDS[-1].milliseconds:
+        # Each of Inductor's benchmarkers takes some of these, and ignores the others.
+        kwargs.update(rep=length, warmup=1, max_benchmark_duration=length)
+        kwargs.update(memory_warmup_iters=10, benchmark_iters=5 * length)
+    return original(*args, **kwargs)
 
 
 def intercept(
     patches: Patches,
-    tune: Callable[[FirstLaunch], dict[Any, float]],
+    tune: Callable[[FirstLaunch], dict[Launcher, float]],
     report: Observer,
     catch_faults: CatchFaults,
 ) -> None:
@@ -125,10 +136,20 @@ def intercept(
 
     ``report`` hears of its binaries once such a kernel is loaded, and again once it is tuned.
     """
+    from . import added_tunings  # these two import Inductor
+    from .choice import config_identity
+
+    can_be_brief = False
+    with catch_faults():
+        patches.wrap(_BENCHMARK, _benchmark_gpu)
+        can_be_brief = True
+
+    def launchers_of(autotuner: Any) -> dict[Fields, Launcher]:
+        return {config_identity(each.config): each for each in autotuner.launchers}
 
     def note(autotuner: Any) -> None:
         def binaries() -> list[tuple[Fields, Any, bool]]:
-            launched = [config_identity(launcher.config) for launcher in autotuner.launchers]
+            launched = list(launchers_of(autotuner))
             built = ((config_identity(r.config), r.kernel) for r in autotuner.compile_results)
             return [(config, kernel, launched == [config]) for config, kernel in built]
 
@@ -140,20 +161,31 @@ def intercept(
         note(autotuner)
 
     def tune_to_one(original: Any, autotuner: Any, /, *args: Any, **kwargs: Any) -> None:
-        with (
-            report.part("tuning"),
-            added_tunings.unseen(autotuner.inductor_meta, args, catch_faults),
-        ):
+        text, written = text_edits.effects_of(autotuner.inductor_meta)
+        with report.part("tuning"), contextlib.ExitStack() as afterwards:
+            with catch_faults():
+                is_added = added_tunings.is_added(text)
+                if is_added and gpu_state.is_capturing():
+                    launchers = launchers_of(autotuner)
+                    winner = added_tunings.stocks_winner(text, list(launchers))
+                    autotuner.launchers = [launchers[winner]]
+                    note(autotuner)
+                    return
+                if is_added:
+                    afterwards.enter_context(gpu_state.kept(args[index] for index in written))
             original(autotuner, *args, **kwargs)
+        if text:
+            with catch_faults():
+                added_tunings.note_tuned(text, config_identity(autotuner.launchers[0].config))
         note(autotuner)
 
     def benchmark(original: Any, autotuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        launch = FirstLaunch(
-            autotuner, args, kwargs, functools.partial(original, autotuner, *args, **kwargs)
-        )
-        return tune(launch) if autotuner.custom_kernel else launch.benchmark()
+        stock = functools.partial(original, autotuner, *args, **kwargs)
+        if not autotuner.custom_kernel or gpu_state.is_capturing():
+            return stock()
+        launchers = launchers_of(autotuner)
+        return tune(FirstLaunch(autotuner, args, kwargs, launchers, stock, can_be_brief))
 
-    find(f"{HEURISTICS}:config_to_dict")
     patches.wrap(f"{AUTOTUNER}._make_launchers", make_launchers, "self")
     patches.wrap(f"{AUTOTUNER}.autotune_to_one_config", tune_to_one, "self")
     patches.wrap(f"{AUTOTUNER}.benchmark_all_configs", benchmark, "self")

@@ -7,16 +7,19 @@ from typing import Any
 
 from ..support.patching import find
 
-_MODULE = "torch._inductor.remote_cache"
+
+def find_cache() -> Any:
+    """Inductor's class. A stage that may use it calls this when attached: it imports Inductor."""
+    return find("torch._inductor.remote_cache:RemoteAutotuneCache")
 
 
 class RedisClient:
     """JSON values by name, through Inductor's client and its ``TORCHINDUCTOR_REDIS_*`` settings."""
 
     def __init__(self, namespace: str) -> None:
-        self._cache, self._exclusive = (
-            find(f"{_MODULE}:RemoteAutotuneCache")(namespace) for _ in range(2)
-        )
+        cache_type = find_cache()
+        self._cache = cache_type(namespace)
+        self._exclusive = cache_type(namespace)
         # Inductor always overwrites. Redis can keep the first of two writes, if it is asked to.
         if client := getattr(self._exclusive.backend, "_redis", None):
             client.set = functools.partial(client.set, nx=True)

@@ -22,7 +22,7 @@ from ..store.remote import NAMESPACE, RemoteStore
 from ..store.tree import Tree
 from ..support import inductor_config, machine
 from ..support.memo import Memo
-from . import search
+from . import modes, search
 from .redis_client import RedisClient
 
 
@@ -59,8 +59,10 @@ class Winners:
     """
 
     def __init__(self, context: Context) -> None:
-        self._context, self._skipped = context, context.faults.skipped_file
-        self._mode, self._since = context.settings.record_mode, time.time()
+        self._context = context
+        self._skipped = context.faults.skipped_file
+        self._mode = modes.mode_of(context.settings)
+        self._since = time.time()
         self._known: Memo[Fields] = context.memo()
         self._by_kernel: Memo[dict[str, list[Record]]] = context.memo()  # of each store, by name
         self._remote: Memo[RemoteStore | Literal[False]] = context.memo()
@@ -91,10 +93,11 @@ class Winners:
         """The known winner: from memory, the store, Redis, or last of all ``stocks()``."""
         if contest.is_quick and (winner := self.find(contest.searched(quickly=False))):
             return winner
-        key, versions = contest.key, machine.versions()
+        key = contest.key
+        versions = machine.versions()
         if (winner := self._known.get(json.dumps(key))) in contest.configs:
             return winner
-        if self._mode not in ("use", "pin"):
+        if not self._mode.reads:
             return None
         loose = self._context.settings.matching == "loose"
         if winner := self._store.winner(key, versions, contest.configs, loose=loose):
@@ -102,7 +105,7 @@ class Winners:
         record = self._ask_remote(contest, lambda store: store.read(key, versions))
         if record and (winner := self._winner_of(record, contest)):
             return self._offer(replace(contest, remote=False), record, winner)
-        if self._mode == "use" and (winner := stocks()):
+        if self._mode.adopts_stocks_winner and (winner := stocks()):
             return self.record_untimed(contest, winner)
         return None
 
@@ -139,7 +142,7 @@ class Winners:
         tree = self._store.tree
         if (found := self._by_kernel.get(tree)) is None:
             self._by_kernel.put(tree, found := {})
-            stored = Store(tree, lambda *_: None).all() if self._mode == "use" else []
+            stored = Store(tree, lambda *_: None).all() if self._mode.reads else []
             for _, record in stored:
                 found.setdefault(record.kernel, []).append(record)
         return found
@@ -170,7 +173,7 @@ class Winners:
 
     def keep_recipe(self, contest: Contest, binary_hash: str, make: Callable[[], Recipe]) -> None:
         """Keep what a winner's binary was compiled with, for ``inductor-dedup warm``."""
-        if self._mode in ("use", "refresh"):
+        if self._mode.writes:
             with self._context.faults.catching("recipes"), contextlib.suppress(OSError):
                 recipes.keep(self._store.tree, contest.key, binary_hash, make)
 
@@ -185,11 +188,12 @@ class Winners:
     def _offer(self, contest: Contest, record: Record, winner: Fields) -> Fields:
         def keep_existing(first: Record) -> bool:
             # A refresh replaces every record but those that other ranks have just refreshed.
-            return self._mode == "use" or (machine.is_rank() and first.created > self._since)
+            just_refreshed = machine.is_rank() and first.created > self._since
+            return just_refreshed or not self._mode.replaces_records
 
         if contest.is_quick:
             self._records_by_kernel().setdefault(record.kernel, []).append(record)
-        if self._mode not in ("skip", "pin"):
+        if self._mode.writes:
             kept = self._ask_remote(contest, lambda s: s.offer(record, keep_existing)) or record
             with self._context.faults.catching("store"):
                 kept = self._store.offer(kept, keep_existing)

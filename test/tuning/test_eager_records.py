@@ -87,6 +87,43 @@ def test_a_size_outside_the_authors_key(rule, declared, expected, new_run, root)
     assert tuned_and_winner(new_run(300, block=16, key=["n"], **declared)) == (3, 16)
 
 
+@pytest.mark.parametrize("made", ["before install", "after install"])
+@pytest.mark.parametrize("authors", [False, True])
+def test_a_hosts_cache_autotuning_is_not_the_authors_choice(
+    authors, made, root, device, monkeypatch
+):
+    def run(n, block):
+        inductor_dedup.uninstall()
+        if made == "before install":
+            kernel = autotuned(key=[], cache_results=authors)
+        inductor_dedup.install(strict=True, cache_dir=root)
+        if made == "after install":
+            kernel = autotuned(key=[], cache_results=authors)
+        return tuned_and_winner(run_eagerly(kernel, ramp(n, device), block=block))
+
+    monkeypatch.setenv("TRITON_CACHE_AUTOTUNING", "1")
+    assert run(100, 32) == (3, 32)
+    assert run(200, 64) == (0, 32)  # Triton's own file, as in stock
+    shutil.rmtree(root / "triton")
+    assert run(300, 64) == ((0, 32) if authors and made == "after install" else (3, 64))
+
+
+def test_a_winner_with_too_many_threads_is_tuned_afresh_for_every_key(root, device, monkeypatch):
+    def winners():
+        restart()
+        configs = [triton.Config({"BLOCK": 64}, num_warps=warps) for warps in (8, 4)]
+        kernel = triton.autotune(configs, ["n"])(copy_of_scale())
+        seen = [run_eagerly(kernel, ramp(n, device)) for n in (64, 128)]  # one binary serves both
+        return [each.launches[-1].config["num_warps"] for each in seen]
+
+    inductor_dedup.install(tuning="key")
+    assert winners() == [8, 8]
+    utils = triton.runtime.driver.active.utils
+    load = utils.load_binary
+    monkeypatch.setattr(utils, "load_binary", lambda *args: (*load(*args)[:4], 128))
+    assert winners() == [4, 4]
+
+
 @pytest.mark.parametrize("declared", [{}, {"cache_results": True}], ids=str)
 @pytest.mark.parametrize(("mode", "kept"), [("skip", 32), ("refresh", 64)])
 def test_tuning_afresh_overrides_tritons_own_cache_too(mode, kept, declared, new_run):
@@ -161,11 +198,13 @@ def add_into(x, total, n, BLOCK: tl.constexpr):
     [
         ({"reset_to_zero": ["total"]}, "use", [16, 16], [3, 0]),  # stock resets in each process
         ({"restore_value": ["total"]}, "use", [21, 21], [3, 0]),
-        ({"reset_to_zero": ["total"], "cache_results": True}, "use", [16, 21], [3, 0]),
-        ({"reset_to_zero": ["total"], "cache_results": True}, "refresh", [16, 21], [3, 3]),
+        ({"reset_to_zero": ["total"], "cache_results": True}, "use", [16, 16], [3, 0]),
+        ({"reset_to_zero": ["total"], "cache_results": True}, "refresh", [16, 16], [3, 3]),
     ],
 )
-def test_the_tensors_end_up_as_stock_leaves_them(declared, mode, totals, tunings, root, device):
+def test_every_start_leaves_the_tensors_as_stocks_first_does(
+    declared, mode, totals, tunings, root, device
+):
     def two_runs():
         for _ in range(2):
             restart()
@@ -179,4 +218,4 @@ def test_the_tensors_end_up_as_stock_leaves_them(declared, mode, totals, tunings
     assert list(two_runs()) == list(zip(totals, tunings, strict=True))
     inductor_dedup.install(disable="eager")
     shutil.rmtree(root / "triton")
-    assert [total for total, _ in two_runs()] == totals
+    assert next(two_runs())[0] == totals[0]

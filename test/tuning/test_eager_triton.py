@@ -2,6 +2,10 @@
 
 import functools
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,10 +14,11 @@ import triton.language as tl
 from cases import blocks, launch_tuned, ramp, scale
 from support import ROOT, autotuned, copy_of_scale, python, run_eagerly, tuned_and_winner
 from triton import knobs
+from triton.runtime import autotuner
 from triton.runtime.autotuner import Autotuner
 
 import inductor_dedup
-from inductor_dedup import testing
+from inductor_dedup import FallbackWarning, testing
 
 
 @pytest.fixture(params=[0, 2], ids=["here", "in workers"])
@@ -100,6 +105,71 @@ def test_a_users_error_is_stocks(sizes, options, with_and_without, device):
 
     stock, ours = with_and_without(program)
     assert (ours, inductor_dedup.report().fallbacks) == (stock, {})
+
+
+@pytest.mark.parametrize("hook", ["jit_cache_hook", "jit_post_compile_hook"])
+@pytest.mark.parametrize("caught_by", ["the caller", "do_bench"])
+def test_an_error_that_a_hook_raises_once_is_not_lost(hook, caught_by, with_and_without, device):
+    def program():
+        errors = [RuntimeError("compiled while serving")]
+        heard = []
+
+        def forbid(**call):
+            if errors:
+                raise errors.pop()
+
+        def hearing(step):
+            try:
+                step()
+            except RuntimeError as error:
+                heard.append(str(error))
+
+        def do_bench(fn, quantiles):
+            return hearing(fn) or [1.0] * 3
+
+        declared = {"do_bench": do_bench} if caught_by == "do_bench" else {}
+        kernel = autotuned(function=copy_of_scale(), **declared)
+        with knobs.runtime.scope():
+            setattr(knobs.runtime, hook, forbid)
+            hearing(lambda: run_eagerly(kernel, ramp(100, device)))
+        return heard, len(kernel.cache)
+
+    tuned = int(caught_by == "do_bench")
+    assert with_and_without(program) == ((["compiled while serving"], tuned),) * 2
+
+
+def test_a_hooks_error_is_not_taken_for_a_winner_that_does_not_fit(root, device):
+    def forbid(**call):
+        knobs.runtime.jit_post_compile_hook = None
+        raise RuntimeError("compiled while serving")
+
+    run_eagerly(autotuned(function=copy_of_scale()), ramp(100, device))
+    with knobs.runtime.scope(), pytest.raises(RuntimeError, match="while serving"):
+        knobs.runtime.jit_post_compile_hook = forbid
+        run_eagerly(autotuned(function=copy_of_scale()), ramp(100, device))
+    assert inductor_dedup.report().fallbacks == {}
+
+
+def test_an_asynchronous_warm_up_waits_for_no_build(device, installed):
+    kernel = copy_of_scale()
+    x = ramp(8, device)
+    all_queued = threading.Event()
+    with ThreadPoolExecutor(1) as pool, triton.AsyncCompileMode(pool):
+        gate = pool.submit(all_queued.wait, 10)
+        for block in (8, 16):
+            kernel.warmup(x, x, 8, 2.0, BLOCK=block, grid=(1,))
+        all_queued.set()
+    assert gate.result() is True
+
+
+@pytest.mark.parametrize("name", ["pruned_configs", "benchmark"])
+def test_a_triton_that_has_renamed_its_loop_is_noticed_at_once(name, tmp_path, monkeypatch):
+    renamed = tmp_path / "autotuner.py"
+    renamed.write_text(Path(autotuner.__file__).read_text().replace(name, "renamed"))
+    loader = SourceFileLoader(autotuner.__name__, str(renamed))
+    monkeypatch.setattr(autotuner, "__loader__", loader)
+    with pytest.warns(FallbackWarning, match="eager fell back.*no closure named benchmark"):
+        inductor_dedup.install()
 
 
 def test_an_authors_benchmark_is_used_as_given(with_and_without, device):

@@ -43,8 +43,9 @@ def test_a_first_timing_is_short(run, device, monkeypatch):
         lengths.append(rep)
         return [len(lengths)] * 3 if quantiles else len(lengths)
 
-    lengths, driver = [], triton.runtime.driver.active
-    monkeypatch.setattr(driver, "get_benchmarker", lambda: benchmark)
+    lengths = []
+    # On the class: on an instance, older pytest leaves a copy that hides later patches of this.
+    monkeypatch.setattr(CudaDriver, "get_benchmarker", lambda _: benchmark)
     monkeypatch.setattr(benchmarker, "benchmark_gpu", benchmark)
     if "benchmark" in vars(benchmarker):  # the stand-in's, in place of torch's dispatch
         monkeypatch.setattr(benchmarker, "benchmark", lambda **k: benchmarker.benchmark_gpu(**k))

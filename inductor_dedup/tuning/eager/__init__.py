@@ -10,21 +10,23 @@ from typing import Any
 from triton import knobs
 from triton.runtime import driver
 
-from ..building.eager import Binaries, EagerBuilds
-from ..building.recipes import recipe_of
-from ..context import Context
-from ..errors import MissingRecordError
-from ..fingerprint import Fields, Source
-from ..fingerprint.launches import eager_tuning_key
-from ..reporting import progress
-from ..store import triton_cache
-from ..store.records import label
-from ..support import machine
-from ..support.memo import Memo
-from ..support.patching import Patches
-from . import added_tunings, eager_calls, race, search
-from .eager_calls import EagerTuning, LeaveToStockError, Timings
-from .winners import Contest, Timing, Winners
+from ...building.eager import Binaries, EagerBuilds
+from ...building.recipes import recipe_of
+from ...context import Context
+from ...errors import MissingRecordError
+from ...fingerprint import Fields, Source
+from ...fingerprint.launches import eager_tuning_key
+from ...mends import autotuner as autotuner_mends
+from ...reporting import progress
+from ...store import triton_cache
+from ...store.records import label
+from ...support import inductor_config, machine
+from ...support.memo import Memo
+from ...support.patching import Patches
+from .. import gpu_state, modes, race, redis_client, search
+from ..winners import Contest, Timing, Winners
+from .calls import AutotunerCalls
+from .launch import EagerTuning, LeaveToStockError, Timings, UsersError
 
 Outcome = tuple[Fields | None, Timings]  # a winner, if we name one
 
@@ -45,13 +47,18 @@ class EagerTuner:
     """The ``eager`` stage: choose, build and time, for one launch that has no winner in memory."""
 
     def __init__(self, context: Context, patches: Patches) -> None:
-        self._context, self._settings = context, context.settings
-        self._report, self._winners = context.attached.report, context.shared(Winners)
+        self._context = context
+        self._settings = context.settings
+        self._mode = modes.mode_of(context.settings)
+        self._report = context.attached.report
+        self._winners = context.shared(Winners)
         self._builds = EagerBuilds(context, patches, self._note_untuned)
         # By source: the tunings that chose its winners. They only say where a recipe belongs.
         self._chosen: Memo[dict[str, tuple[Contest, Fields]]] = context.memo()
-        catch_faults = context.fault_catcher("eager")
-        eager_calls.intercept(patches, self.tune, self.revise, context.enabled, catch_faults)
+        if inductor_config.tunes_remotely():
+            redis_client.find_cache()
+        autotuner_mends.attach(context, patches)
+        AutotunerCalls(context, patches, self.tune, self.revise)
 
     def tune(self, tuning: EagerTuning) -> Timings | None:
         """Stock is about to benchmark. Returns timings that make it pick our winner."""
@@ -84,11 +91,9 @@ class EagerTuner:
                 fits = known == stocks or self._loads(tuning, contest, binaries, known)
                 return known if fits else None, {}
             self._check_pinning(tuning, contest)
-            if self._settings.record_mode == "pin" or (
-                self._settings.records == "use" and not hasty
-            ):
+            if self._mode.pins or (self._mode.reads and not hasty):
                 return None, {}
-            with added_tunings.kept(tuning.arguments.values()):
+            with gpu_state.kept(tuning.arguments.values()):
                 return self._benchmark(tuning, contest, binaries)
 
         outcome = self._attempt(tuning, winner)
@@ -98,7 +103,7 @@ class EagerTuner:
         self, tuning: EagerTuning, step: Callable[[Contest | None, Binaries], Outcome]
     ) -> Outcome | None:
         """What ``step`` returns, or None to leave the launch to stock."""
-        refusal = None
+        for_the_user: Exception | None = None
         with self._context.faults.catching("eager"):
             try:
                 with (
@@ -111,9 +116,11 @@ class EagerTuner:
             except LeaveToStockError:
                 pass
             except MissingRecordError as error:
-                refusal = error
-        if refusal:
-            raise refusal
+                for_the_user = error
+            except UsersError as carrier:
+                for_the_user = carrier.error
+        if for_the_user is not None:
+            raise for_the_user
         return None
 
     def _note_winner(
@@ -131,7 +138,8 @@ class EagerTuner:
     def _note_untuned(self, source: Source, kernel: Any) -> None:
         """Triton may be compiling a winner for other arguments than it was tuned with."""
         self._report.note_untuned(source, kernel)
-        names, constants = kernel.src.fn.arg_names, kernel.src.constants.items()
+        names = kernel.src.fn.arg_names
+        constants = kernel.src.constants.items()
         values = {**kernel.metadata._asdict(), **{names[path[0]]: v for path, v in constants}}
         for name, (contest, winner) in (self._chosen.get(source) or {}).items():
             if all(repr(values.get(option)) == text for option, text in winner):
@@ -140,25 +148,25 @@ class EagerTuner:
     def _contest(self, tuning: EagerTuning) -> Contest | None:
         if "tune" in self._settings.disable:
             return None
-        function, tuner = tuning.function, tuning.autotuner
         key = eager_tuning_key(
-            "key" if tuner.cache_results else self._settings.tuning,
+            "key" if tuning.authors_key_is_enough else self._settings.tuning,
             tuning.source,
             {identity: config.all_kwargs() for identity, config in tuning.configs.items()},
             machine.gpu_kind(driver.active.get_current_device()),
-            {parameter.name: parameter.is_constexpr for parameter in function.params},
-            tuner.keys,
+            {parameter.name: parameter.is_constexpr for parameter in tuning.function.params},
+            tuning.autotuner.keys,
             tuning.arguments,
         )
         return self._winners.contest(key.to_dict() if key else None, list(tuning.configs))
 
     def _check_pinning(self, tuning: EagerTuning, contest: Contest | None) -> None:
-        if self._settings.record_mode == "pin":
+        if self._mode.pins:
             why = self._winners.why_none(contest.key if contest else None)
-            message = f"records={self._settings.records!r} cannot pin {tuning.function.__name__}"
-            if self._settings.records == "pin-all":
-                raise MissingRecordError(f"{message}, because {why}")
-            self._context.faults.warn_once("pin", f"{message}, an eager launch, because {why}")
+            kernel = tuning.function.__name__
+            refusal = self._mode.refusal(f"{kernel}, an eager launch, because {why}")
+            if self._mode.pins_eager:
+                raise refusal
+            self._context.faults.warn_once("pin", str(refusal))
 
     def _loads(
         self, tuning: EagerTuning, contest: Contest, binaries: Binaries, winner: Any
@@ -177,7 +185,8 @@ class EagerTuner:
         self, tuning: EagerTuning, contest: Contest | None, binaries: Binaries
     ) -> tuple[Fields, Timings]:
         """Time each config as its binary arrives, and record the winner."""
-        configs, timings = list(tuning.configs), dict[Fields, Any]()
+        configs = list(tuning.configs)
+        timings: Timings = {}
         brief = "timing" in self._context.active and tuning.can_be_brief
         quick = search.budget(configs) < len(configs) and self._settings.search == "quick"
         seeds = self._winners.nearest(contest) if quick and contest else []
