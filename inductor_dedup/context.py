@@ -16,7 +16,7 @@ from .support.memo import Memo
 if TYPE_CHECKING:
     from .building.compiled import CompiledBuilds
     from .mends.names import CompleteDefinitions
-    from .mends.stale_ops import OpLaunches
+    from .mends.op_keys import OpLaunches
     from .reporting.observer import Observer
     from .tracing.analysis import AnalysisMemo
     from .tracing.grids import Grids

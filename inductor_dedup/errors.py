@@ -14,7 +14,7 @@ class MissingRecordError(RuntimeError):
 
 
 class MiscompileWarning(RuntimeWarning):
-    """A compiled graph will not do what eager Triton does, and we cannot correct it."""
+    """A launch, or its frame, was left to eager because a compiled graph could get it wrong."""
 
 
 class FallbackWarning(RuntimeWarning):

@@ -11,6 +11,7 @@ from .caches import keys
 from .context import Context, Wrapper
 from .support.patching import Patches
 from .tracing import declarations
+from .tracing.launch import TracedLaunch
 
 
 def wrap_launches(context: Context, patches: Patches) -> None:
@@ -18,6 +19,7 @@ def wrap_launches(context: Context, patches: Patches) -> None:
     stages = context.attached
 
     def launch(original: Any, hopifier: Any, variable: Any, args: Any, kwargs: Any, tx: Any) -> Any:
+        traced = TracedLaunch(hopifier, variable, args, kwargs, tx)
         with ExitStack() as stack:
             if context.enabled():
                 stack.enter_context(context.ledger.timing("trace"))
@@ -26,9 +28,9 @@ def wrap_launches(context: Context, patches: Patches) -> None:
                 if stages.shapes:
                     stages.shapes()
                 if stages.hazards:
-                    stages.hazards(variable.kernel)
+                    stages.hazards(traced)
                 if stages.launches:
-                    args, kwargs = stages.launches(variable.kernel, args, kwargs, tx)
+                    args, kwargs = stages.launches(traced)
             if stages.grids:
                 stack.enter_context(stages.grids.one_launch())
             if "define" in context.active:  # whatever the flag says: `options=` may yet turn it on
@@ -41,6 +43,8 @@ def wrap_launches(context: Context, patches: Patches) -> None:
 
 def wrap_kernel_texts(context: Context, patches: Patches) -> None:
     """Act each time that torch asks for a kernel's text with that of its helpers and globals."""
+    from .mends import compiler_options  # which needs Inductor, as only this hook does
+
     stages = context.attached
 
     def text(original: Any, kernel: Any, *more: Any, **named: Any) -> Any:
@@ -52,8 +56,10 @@ def wrap_kernel_texts(context: Context, patches: Patches) -> None:
             return original(kernel, *more, **named)
 
         if stages.names and context.enabled():
-            return stages.names.text(kernel, epilogue[1] if epilogue else None, stock)
-        return stock()
+            whole = stages.names.text(kernel, epilogue[1] if epilogue else None, stock)
+        else:
+            whole = stock()
+        return compiler_options.with_handover(whole)
 
     name = "user_defined_triton_kernel_transitive_closure_source_code"
     patches.wrap(f"torch._inductor.codegen.wrapper:{name}", text, "kernel")

@@ -15,7 +15,7 @@ from .codegen import wrapper_calls
 from .codegen.definer import Definer
 from .codegen.kernel_text import KernelText
 from .context import Context
-from .mends import fx_workers, reset_arguments
+from .mends import compiler_options, failed_analysis, fx_workers, reset_arguments
 from .support.patching import Patches
 from .tuning import first_launch
 from .tuning.choice import Choice, stocks_choice
@@ -25,7 +25,9 @@ class Pipeline:
     """The ``define`` stage. The ``tune`` and ``compile`` stages take their steps if they are on."""
 
     def __init__(self, context: Context, patches: Patches) -> None:
-        self._context, self._stages, self._ledger = context, context.attached, context.ledger
+        self._context = context
+        self._stages = context.attached
+        self._ledger = context.ledger
         self._catch_faults = catch_faults = context.fault_catcher("define")
         self._definer = Definer(context)
         wrapper_calls.intercept(patches, self.define, context.enabled, catch_faults)
@@ -33,10 +35,15 @@ class Pipeline:
         first_launch.intercept(patches, self.tune, self._stages.report, catch_faults)
         reset_arguments.ignore_grid_sizes(patches)
         fx_workers.keep_kernels_here(patches, context.enabled, catch_faults)
+        failed_analysis.keep_launches(patches, context.enabled)
 
     def define(self, call: wrapper_calls.DefineCall) -> Any:
         """Inductor is writing a call site, and needs a definition for it to refer to."""
         with self._ledger.timing("define"), ExitStack() as mends:
+            if "text_hook" in self._context.active:
+                with self._catch_faults():
+                    has_options = compiler_options.move_into_configs(call.site.arguments)
+                    mends.enter_context(compiler_options.defining(has_options))
             if self._stages.names:
                 mends.enter_context(self._stages.names.defining(call.site.arguments))
             if self._stages.scalars:
@@ -45,7 +52,8 @@ class Pipeline:
 
     def _start_early(self, kernel: KernelText) -> bool:
         """Start on a new kernel's binaries. True if stock must leave it alone until it loads."""
-        choice, builds = self._choose(kernel), self._stages.compile
+        choice = self._choose(kernel)
+        builds = self._stages.compile
         started = builds is not None and builds.start(kernel, choice)
         return started or self._is_tuned(kernel)
 
@@ -82,7 +90,8 @@ class Pipeline:
         return stocks_choice(kernel, self._catch_faults)
 
     def _build_and_load(self, kernel: KernelText, choice: Choice, stock: loading.Loader) -> Any:
-        chooser, builds = self._stages.tune, self._stages.compile
+        chooser = self._stages.tune
+        builds = self._stages.compile
         if choice.error:
             raise choice.error
 

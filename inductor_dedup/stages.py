@@ -41,9 +41,9 @@ TABLE = (  # in the order of attaching
     Stage("views", "mends.views:attach", changes_output=True),
     Stage("names", "mends.names:CompleteDefinitions", (*_DEFINED, "text_hook"), True),
     Stage("scalars", "mends.scalars:attach", _DEFINED, changes_output=True),
-    Stage("op_keys", "mends.stale_ops:OpLaunches"),
+    Stage("op_keys", "mends.op_keys:OpLaunches"),
     Stage("launches", "mends.launches:attach", _TRACED),
-    Stage("hazards", "mends.skipped_python:attach", _TRACED),
+    Stage("hazards", "mends.hazards:attach", _TRACED),
     Stage("layers", "layers:attach", _DEFINED, changes_output=True),
 )
 STAGES = tuple(stage.name for stage in TABLE if stage.public)

@@ -24,7 +24,7 @@ from ..support.patching import Patches
 from ..support.scoping import scoped
 from ..tracing import graphs
 from ..tracing.declarations import declaration_of, jit_function
-from . import vllm_keys
+from . import dynamo_keys, vllm_keys
 
 _ATTRIBUTE = "inductor_dedup"  # of a key's details, and of an entry
 _checking_hits = contextvars.ContextVar("checking_hits", default=False)
@@ -62,20 +62,26 @@ def attach(context: Context, patches: Patches) -> None:
     """While the flag is on, add our source and settings to torch's cache keys and vLLM's."""
     _own_source()  # read now, before an upgrade on disk can replace the code that is running
 
-    def ours() -> str | None:
+    def this_installation() -> str:
         stages = [s.name for s in TABLE if s.changes_output and s.name in context.active]
         settings = context.settings.tuning, context.settings.layers
-        return digest((_own_source(), settings, stages)) if context.enabled() else None
+        return digest((_own_source(), settings, stages))
 
-    def addition(gm: Any) -> object:
+    def with_tracing_stages() -> str:
+        """For a cache of whole frames, which also holds what Dynamo made of each launch."""
+        return digest((this_installation(), sorted(context.active & {"launches", "hazards"})))
+
+    def ours() -> str | None:
+        return this_installation() if context.enabled() else None
+
+    def addition(details: Any, gm: Any) -> object:
         with context.faults.catching("keys"):
             facts = kernel_facts(graphs.launched_kernels(gm))
             facts += kernel_facts(graphs.kernels_inside_ops(gm), authored=True)
             if context.attached.op_keys:
-                if (launches := context.attached.op_keys.launches(gm)) is None:
+                if (behind_ops := context.attached.op_keys.facts(details, gm)) is None:
                     return uuid.uuid4().hex
-                facts += kernel_facts([kernel for kernel, _ in launches])
-                facts += [whole for _, whole in launches]
+                facts += behind_ops
             # A Python wrapper finds its winners as it loads; a cached C++ one would keep its own.
             records = context.settings.record_mode if inductor_config.wraps_in_cpp() else "use"
             if not facts and context.settings.layers == "all" and "layers" in context.active:
@@ -86,7 +92,7 @@ def attach(context: Context, patches: Patches) -> None:
 
     def key_details(original: Any, details: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
         original(details, gm, *args, **kwargs)
-        if context.enabled() and (value := addition(gm)):
+        if context.enabled() and (value := addition(details, gm)):
             setattr(details, _ATTRIBUTE, value)
 
     def new_entry(original: Any, entry: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -106,5 +112,6 @@ def attach(context: Context, patches: Patches) -> None:
     patches.wrap(f"{module}:FxGraphHashDetails.__init__", key_details, "self", "gm")
     patches.wrap("torch._inductor.output_code:CompiledFxGraph.__init__", new_entry)
     patches.wrap(f"{module}:FxGraphCache.cache_hit_post_compile", hit, "graph", "cache_info")
+    dynamo_keys.extend_keys(patches, context.enabled, with_tracing_stages)
     if vllm_keys.is_imported():
         vllm_keys.extend_keys(patches, ours)

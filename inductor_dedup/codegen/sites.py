@@ -22,6 +22,12 @@ from ..support.patching import find
 from ..tracing.declarations import declaration_of
 from .text_edits import config_fields
 
+_VIRTUAL = find("torch._inductor.virtualized:V")
+_IRNode = find("torch._inductor.ir:IRNode")
+_TMADescriptor = find("torch._inductor.ir:TMADescriptor")
+_config_to_dict = find("torch._inductor.runtime.triton_heuristics:config_to_dict")
+_interface_for = find("torch._dynamo.device_interface:get_interface_for_device")
+
 
 def _text(value: Any) -> str:
     """A value that Inductor writes into the kernel's text, where its repr is all that counts."""
@@ -46,7 +52,7 @@ def _hinted(value: Any) -> str:
     if isinstance(value, (list, tuple)):
         return f"({', '.join(map(_hinted, value))})"
     if isinstance(value, sympy.Expr) and value.free_symbols:
-        sizes = find("torch._inductor.virtualized:V").graph.sizevars
+        sizes = _VIRTUAL.graph.sizevars
         hint = getattr(sizes, "replace_backed_symbols_with_hints", None) or sizes.symbolic_hint
         value = hint(value)
         if getattr(value, "free_symbols", None):
@@ -79,8 +85,7 @@ class Site:
     @functools.cached_property
     def configs(self) -> tuple[Fields, ...]:
         """The configs as Inductor emits them."""
-        to_dict = find("torch._inductor.runtime.triton_heuristics:config_to_dict")
-        return tuple(config_fields(to_dict(config)) for config in self.arguments["configs"])
+        return tuple(config_fields(_config_to_dict(config)) for config in self.arguments["configs"])
 
     @functools.cached_property
     def epilogue(self) -> str:
@@ -90,11 +95,10 @@ class Site:
 
     @functools.cached_property
     def _tensors(self) -> dict[str, Any]:
-        node, descriptor = (find(f"torch._inductor.ir:{n}") for n in ("IRNode", "TMADescriptor"))
         return {
-            name: value.tensor if isinstance(value, descriptor) else value
+            name: value.tensor if isinstance(value, _TMADescriptor) else value
             for name, value in self.arguments["kwargs"].items()
-            if isinstance(value, node)
+            if isinstance(value, _IRNode)
         }
 
     @functools.cached_property
@@ -173,6 +177,6 @@ class Site:
 def hardware(meta: dict[str, Any]) -> str:
     """The kind of device that a kernel is compiled for, whichever one of that kind it is."""
     device = meta["device"]
-    interface = find("torch._dynamo.device_interface:get_interface_for_device")(device.type)
+    interface = _interface_for(device.type)
     name = getattr(interface.Worker.get_device_properties(device.index), "name", "")
     return f"{name}, {device.type} {device.cc}, {device.multi_processor_count} multiprocessors"

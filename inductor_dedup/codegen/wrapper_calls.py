@@ -6,12 +6,12 @@ emits, so that a stage can look at the result before it reaches the module, or d
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -118,6 +118,20 @@ class _Cache:
         return self._number  # stock numbers a new kernel by it
 
 
+@contextlib.contextmanager
+def _replacing(owner: object, **attributes: object) -> Iterator[None]:
+    """Give one object these attributes for the length of a block."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
 class DefineCall:
     """One call site's request for a definition."""
 
@@ -157,7 +171,7 @@ class DefineCall:
         emitters: dict[str, Any] = {
             name: held_back(name) for name in (_AS_CODE, _AS_STRING) if hasattr(wrapper, name)
         }
-        with mock.patch.multiple(wrapper, user_defined_kernel_cache=self._cache, **emitters):
+        with _replacing(wrapper, user_defined_kernel_cache=self._cache, **emitters):
             self._launch_arguments = self._original(wrapper, *self.site.arguments.values())[-1]
         if not calls and self._cache.key in self.module.repeats:
             return None

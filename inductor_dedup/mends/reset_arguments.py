@@ -48,6 +48,8 @@ def as_stock_reads(
 def ignore_grid_sizes(patches: Patches) -> None:
     """Hide the sizes that follow a kernel's own arguments: stock has no name for them."""
 
+    _stock_counts_constexprs()  # asked now, so that no compile is the first to ask
+
     def reset(original: Any, autotuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if autotuner.custom_kernel:
             args = args[: len(autotuner.fn.arg_names)]

@@ -20,7 +20,9 @@ class Faults:
     """Warns once for each stage and notes it for the report; under ``strict``, raises."""
 
     def __init__(self, ledger: Ledger, *, strict: bool, already_warned: Iterable[str] = ()) -> None:
-        self._ledger, self._strict, self._warned = ledger, strict, set(already_warned)
+        self._ledger = ledger
+        self._strict = strict
+        self._warned = set(already_warned)
 
     def fall_back(self, stages: list[str], error: Exception) -> None:
         if self._strict:
@@ -46,9 +48,13 @@ class Faults:
             warnings.warn(f"inductor_dedup: {message}", FallbackWarning, stacklevel=2)
 
     def cannot_mend(self, kernel: str, cause: str) -> None:
-        """Tell the user that ``kernel`` may give other results than in eager mode."""
+        """Tell the user, once, that the caller leaves a launch of ``kernel`` to eager, and why."""
         self._ledger.hazard(kernel, cause)
-        if (message := f"inductor_dedup: {kernel} may be miscompiled: {cause}") not in self._warned:
+        message = (
+            f"inductor_dedup: a launch of {kernel}, or the frame that it is in, was left to eager "
+            f"so that it is not miscompiled: {cause}"
+        )
+        if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, MiscompileWarning, stacklevel=2)
 

@@ -14,6 +14,10 @@ from triton.runtime.jit import KernelInterface
 from ..support.patching import find
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
+_LAUNCHES = [find(f"{_HOPS}:triton_kernel_wrapper_{kind}") for kind in ("mutation", "functional")]
+_SIDE_TABLE = find(f"{_HOPS}:kernel_side_table")
+_TRITON_OPS = find("torch._library.triton:triton_ops_to_kernels")
+_DEFINITIONS = find("torch._library.custom_ops:OPDEFS")
 _LIBRARIES = {"torch", "triton", "numpy", *sys.stdlib_module_names}
 
 
@@ -26,32 +30,31 @@ def nodes_of(gm: Any) -> Iterator[Any]:
 
 def launched_kernels(gm: Any) -> list[Any]:
     """The kernel at each launch in ``gm`` and its subgraphs, in order."""
-    launches = [
-        find(f"{_HOPS}:triton_kernel_wrapper_{kind}") for kind in ("mutation", "functional")
-    ]
-    table = find(f"{_HOPS}:kernel_side_table")
-    return [table.get_kernel(n.kwargs["kernel_idx"]) for n in nodes_of(gm) if n.target in launches]
+    launches = (node for node in nodes_of(gm) if node.target in _LAUNCHES)
+    return [_SIDE_TABLE.get_kernel(node.kwargs["kernel_idx"]) for node in launches]
 
 
-def _code_names(code: types.CodeType) -> list[str]:
+def code_names(code: types.CodeType) -> list[str]:
+    """The globals and attributes that some code, or a function nested in it, mentions."""
     nested = (c for c in code.co_consts if isinstance(c, types.CodeType))
-    return [*code.co_names, *(name for inner in nested for name in _code_names(inner))]
+    return [*code.co_names, *(name for inner in nested for name in code_names(inner))]
 
 
-def _is_users(module: object) -> bool:
+def is_users(module: object) -> bool:
+    """Whether the module of that name is outside torch, Triton, NumPy and the standard library."""
     return str(module).partition(".")[0] not in _LIBRARIES
 
 
 def _named_by(function: types.FunctionType) -> list[Any]:
     """What a function's names could stand for, through any chain of the user's modules."""
-    names = list(dict.fromkeys(_code_names(function.__code__)))
+    names = list(dict.fromkeys(code_names(function.__code__)))
     found = [*inspect.getclosurevars(function).nonlocals.values()]
     found += map(function.__globals__.get, names)
     opened = set()
     for value in found:  # which grows, by each module once
         if isinstance(value, types.ModuleType) and id(value) not in opened:
             opened.add(id(value))
-            found += map(vars(value).get, names if _is_users(value.__name__) else ())
+            found += map(vars(value).get, names if is_users(value.__name__) else ())
     return found
 
 
@@ -63,15 +66,24 @@ def _kernels_reached_by(body: Any) -> Iterator[Any]:
             seen.add(id(value))
             if isinstance(value, KernelInterface):
                 yield value
-            elif isinstance(value, types.FunctionType) and _is_users(value.__module__):
+            elif isinstance(value, types.FunctionType) and is_users(value.__module__):
                 values += _named_by(value)
+
+
+def _op_name(target: Any) -> str | None:
+    name = getattr(target, "_qualified_op_name", None) or getattr(target, "_name", None)
+    return name if isinstance(name, str) else None
+
+
+def op_definition(target: Any) -> Any:
+    """The ``CustomOpDef`` of the op that a node calls, or None."""
+    return _DEFINITIONS.get(_op_name(target) or "")
 
 
 def triton_op_name(target: Any) -> str | None:
     """The name of the ``triton_op`` that a node calls, if it calls one."""
-    name = getattr(target, "_qualified_op_name", None) or getattr(target, "_name", None)
-    known = find("torch._library.triton:triton_ops_to_kernels")
-    return name if isinstance(name, str) and name in known else None
+    name = _op_name(target)
+    return name if name in _TRITON_OPS else None
 
 
 def kernels_inside_ops(gm: Any) -> list[Any]:
@@ -79,11 +91,9 @@ def kernels_inside_ops(gm: Any) -> list[Any]:
 
     Torch keeps a list, but misses a kernel behind ``torch.library.wrap_triton`` spelt in full.
     """
-    known = find("torch._library.triton:triton_ops_to_kernels")
-    definitions = find("torch._library.custom_ops:OPDEFS")
     kernels = []
     for target in dict.fromkeys(node.target for node in nodes_of(gm)):
         if name := triton_op_name(target):
-            body = getattr(definitions.get(name), "_abstract_fn", None)
-            kernels += [*known[name], *_kernels_reached_by(body)]
+            body = getattr(_DEFINITIONS.get(name), "_abstract_fn", None)
+            kernels += [*_TRITON_OPS[name], *_kernels_reached_by(body)]
     return kernels

@@ -122,6 +122,47 @@ def test_the_search_for_kernels_reads_each_module_once(device, installed):
     assert Counted.reads == len(names)
 
 
+def test_dynamos_cache_keeps_our_graphs_and_stocks_apart(tmp_path):
+    code = """
+        import torch, inductor_dedup
+        from inductor_dedup import testing
+        device = testing.enable()
+        import triton
+        from cases import blocks, launch_tuned, ramp, scale
+        from support import FLAG, restart
+        from torch._dynamo.precompile_context import PrecompileContext
+        from torch._dynamo.utils import counters
+
+        narrow = triton.autotune(blocks(64), key=[])(scale)
+        wide = triton.autotune(blocks(256), key=[])(scale)
+
+        def fn(x):  # stock confuses the two kernels
+            return launch_tuned(narrow, x, 2.0) + launch_tuned(wide, x + 1, 2.0)
+
+        def run(**options):
+            restart()
+            PrecompileContext.clear()
+            counters.clear()
+            x = ramp(256, device)
+            is_right = torch.allclose(torch.compile(fn, options=options)(x), 4 * x + 2)
+            torch.compiler.save_cache_artifacts()
+            print(f"{is_right},{counters['stats']['unique_graphs']}")
+
+        run()
+        inductor_dedup.install(strict=True, enabled=False)
+        run(**{FLAG: True})
+        run()
+        inductor_dedup.uninstall()
+        inductor_dedup.install(strict=True, enabled=True)
+        run()
+        run(**{FLAG: False})
+        inductor_dedup.uninstall()
+        run()
+    """
+    printed = python(code, env={"TORCH_CACHING_PRECOMPILE": "1"}, folder=tmp_path).stdout.split()
+    assert printed == ["False,1", "True,1", "False,0", "True,0", "False,0", "False,0"]
+
+
 def test_our_settings_and_source_are_in_the_keys(device, installed, monkeypatch):
     case = CASES["factory_copies"](device)
     assert hits(case) == MISS

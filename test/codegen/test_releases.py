@@ -58,7 +58,6 @@ def test_copies_with_one_epilogue_are_one_kernel(device, installed):
     assert seen.definitions == [1] and "triton_poi" not in seen.modules[0]
 
 
-@pytest.mark.skipif(TORCH < (2, 14), reason="no launch options")
 @pytest.mark.parametrize(("configs", "benchmarks"), [(1, 0), (2, 4)])
 def test_launch_options_keep_kernels_apart(configs, benchmarks, device, installed, no_cubins):
     source = """

@@ -1,7 +1,6 @@
-"""Launches that Dynamo used to refuse, and those that we can only warn about."""
+"""Launches that stock refuses or drops."""
 
 import types
-import warnings
 
 import pytest
 import torch
@@ -76,63 +75,15 @@ def test_switched_off_it_is_refused(device):
         pruned_twice(device)
 
 
-class Clearing(triton.runtime.Autotuner):
-    def run(self, *args, **kwargs):
-        args[1].zero_()
-        return super().run(*args, **kwargs)
+@pytest.mark.skipif(TORCH >= (2, 14), reason="a later torch refuses the keyword")
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_launch_whose_analysis_fails_is_kept(installed, device, in_place):
+    def fn(x):
+        y = x + 1
+        out = y if in_place else torch.zeros_like(x)
+        scale[(1,)](y, out, 32, 3, BLOCK=32, waves_per_eu=2)  # which the analysis does not know
+        return out + 1
 
-
-class ClearingElsewhere(triton.runtime.Autotuner):
-    def prepare(self, named):
-        for name in self.keys:
-            named[name].fill_(0)
-
-    def run(self, *args, **kwargs):
-        self.prepare(dict(zip(self.arg_names, args, strict=False)))
-        return super().run(*args, **kwargs)
-
-
-class Doubling(triton.runtime.Autotuner):
-    def run(self, x, *args, **kwargs):
-        return super().run(x * 2, *args, **kwargs)
-
-
-class Remembering(triton.runtime.Autotuner):
-    """Chooses a config from its own notes, as kernel libraries do."""
-
-    def recall(self, key, named):
-        self.cache[key] = self.configs[len(named) % len(self.configs)]
-
-    def run(self, *args, **kwargs):
-        key = tuple(str(getattr(each, "dtype", each)) for each in args)
-        if key not in self.cache:
-            self.recall(key, dict(zip(self.arg_names, args, strict=False)))
-        return super().run(*args, **kwargs)
-
-
-def warnings_for(kind, device):
-    tuned = kind(scale, scale.arg_names, blocks(32), [], None, None)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        compiled = torch.compile(lambda x: launch_tuned(tuned, launch_tuned(tuned, x, 2), 2))
-        compiled(ramp(50, device))
-    return [str(w.message) for w in caught if w.category is inductor_dedup.MiscompileWarning]
-
-
-@pytest.mark.parametrize("kind", [Clearing, ClearingElsewhere, Doubling])
-def test_a_run_that_changes_arguments_is_named_once(installed, device, kind):
-    (message,) = warnings_for(kind, device)
-    assert "scale" in message and f"{kind.__name__}.run" in message
-    report = inductor_dedup.report()
-    assert list(report.to_dict()["hazards"]) == ["scale"]
-    assert f"scale may be miscompiled: a compiled graph never calls {kind.__name__}" in str(report)
-
-
-def test_a_run_that_only_picks_a_config_is_not(installed, device):
-    assert warnings_for(Remembering, device) == []
-    assert inductor_dedup.report().hazards == {}
-
-
-def test_switched_off_nothing_is_named(device):
-    inductor_dedup.install(strict=True, disable="hazards")
-    assert warnings_for(Clearing, device) == []
+    x = ramp(32, device)
+    torch.testing.assert_close(torch.compile(fn, **STATIC)(x), 3 * x + 4)
+    assert "scale" in "".join(inductor_dedup.report().advice)

@@ -7,6 +7,8 @@ from typing import Any
 
 from ...context import Context
 from ...support.patching import Patches
+from ...tracing.launch import TracedLaunch
+from ..compiler_options import with_constant_options
 from . import constant_objects, pruned_twice
 from .constexpr_objects import unwrapped
 from .defaults import with_defaults
@@ -17,11 +19,13 @@ def attach(context: Context, patches: Patches) -> Callable[..., tuple[Any, Any]]
     pruned_twice.reuse_tracked_configs(context, patches)
     constant_objects.accept_as_constants(context, patches)
 
-    def arguments(kernel: Any, args: Any, kwargs: Any, tx: Any) -> tuple[Any, Any]:
-        """``tx`` is None where something other than Dynamo traces the launch."""
+    def arguments(launch: TracedLaunch) -> tuple[Any, Any]:
+        kwargs = with_constant_options(launch)  # which raises as stock does, for a size from data
         with context.faults.catching("launches"):
-            complete = with_defaults(kernel, args, kwargs, tx)
-            return (args, complete) if tx is None else unwrapped(kernel, args, complete, tx)
-        return args, kwargs
+            complete = with_defaults(launch.kernel, launch.args, kwargs, launch.tx)
+            if launch.tx is None:
+                return launch.args, complete
+            return unwrapped(launch.kernel, launch.args, complete, launch.tx)
+        return launch.args, launch.kwargs
 
     return arguments

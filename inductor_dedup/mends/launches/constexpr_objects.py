@@ -13,18 +13,20 @@ import triton.language as tl
 from ...support.patching import find
 from ...tracing.declarations import jit_function
 
+_ObjectVariable = find("torch._dynamo.variables:UserDefinedObjectVariable")
+_variable_for = find("torch._dynamo.variables:VariableTracker.build")
+
 
 def unwrapped(kernel: Any, args: Any, kwargs: Any, tx: Any) -> tuple[Any, Any]:
     """Dynamo's variables for a launch's arguments, each taken out of its ``tl.constexpr``."""
-    variables = find("torch._dynamo:variables")
 
     def plain(argument: Any) -> Any:
-        is_object = isinstance(variable := argument.realize(), variables.UserDefinedObjectVariable)
+        is_object = isinstance(variable := argument.realize(), _ObjectVariable)
         if not (is_object and type(variable.value) is tl.constexpr):
             return argument
         # Read as the user's code would, so that Dynamo guards on the value.
-        read, name = (variables.VariableTracker.build(tx, each) for each in (getattr, "value"))
-        return read.call_function(tx, [variable, name], {})
+        read = _variable_for(tx, getattr)
+        return read.call_function(tx, [variable, _variable_for(tx, "value")], {})
 
     parameters = jit_function(kernel).params
     places = {place for p in parameters if p.is_constexpr for place in (p.num, p.name)}

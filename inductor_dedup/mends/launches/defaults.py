@@ -14,6 +14,8 @@ from triton.runtime.jit import JITFunction
 
 from ...support.patching import find
 
+_variable_for = find("torch._dynamo.variables:VariableTracker.build")
+
 
 def with_defaults(kernel: Any, args: Any, kwargs: dict[str, Any], tx: Any) -> dict[str, Any]:
     """``kwargs``, and the defaults of what no argument or config gives."""
@@ -30,6 +32,5 @@ def with_defaults(kernel: Any, args: Any, kwargs: dict[str, Any], tx: Any) -> di
     # In `kwargs`, these would set the launch's options too.
     defaults = {k: v for k, v in defaults.items() if k not in ("num_warps", "num_stages")}
     if tx is not None:
-        variable_for = find("torch._dynamo.variables:VariableTracker.build")
-        defaults = {name: variable_for(tx, value) for name, value in defaults.items()}
+        defaults = {name: _variable_for(tx, value) for name, value in defaults.items()}
     return {**kwargs, **defaults}

@@ -39,6 +39,7 @@ class CompleteDefinitions:
         self._texts: Memo[str] = context.memo()
         self._virtual = find("torch._inductor.virtualized:V")
         self._imported = tuple(stock_text.imported())
+        self._stock_escapes = stock_text.escapes_backslashes()
 
     def defining(self, arguments: dict[str, Any]) -> AbstractContextManager[None]:
         """Around the definition for one call site, whose ``arguments`` this may change."""
@@ -64,7 +65,7 @@ class CompleteDefinitions:
         with self._catch_faults():
             if constants or not stock_text.is_right(text, kernel, fused or kernel.src):
                 text = module_text(kernel, fused or kernel.src, constants, self._imported)
-                if not stock_text.escapes_backslashes():
+                if not self._stock_escapes:
                     text = text.replace("\\", "\\\\")
             if key:
                 self._texts.put(key, text)

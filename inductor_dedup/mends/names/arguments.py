@@ -20,6 +20,8 @@ from ...support.patching import exists
 from .module_text import UnwritableError, token_for
 from .scopes import parse
 
+_STOCK_SANITISES = exists("torch._inductor.utils:sanitize_constexpr_for_repr")
+
 
 def _survives(value: Any, *, nested: bool = False) -> bool:
     """Whether every torch release passes ``value`` as it is."""
@@ -55,7 +57,7 @@ def _only_compared(names: set[str], kernel: Any) -> bool:
 
 def _stock_copes(hard: list[tuple[str, Any]], kernel: Any) -> bool:
     """From torch 2.16, stock rebuilds named tuples and passes an enum member's value."""
-    if not exists("torch._inductor.utils:sanitize_constexpr_for_repr"):
+    if not _STOCK_SANITISES:
         return False
     members = [(name, value) for name, value in hard if isinstance(value, enum.Enum)]
     return (

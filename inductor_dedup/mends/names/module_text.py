@@ -51,6 +51,7 @@ class Namespace:
 
     def __init__(self, reserved: tuple[str, ...] = ()) -> None:
         self.statements: list[str] = []
+        self.classes: dict[type, None] = {}  # the user's classes whose values have been written
         self._taken = {*vars(builtins), *_IMPORTED, *reserved}
         self._bound = {(name, f"import {path}"): name for name, path in _IMPORTED.items()}
         self._bound = {key: name for key, name in self._bound.items() if name not in reserved}
@@ -88,6 +89,8 @@ class Namespace:
             return f"float('{value}')"
         if kind in (type(None), bool, int, float, str, bytes):
             return repr(value)
+        if not is_library(kind.__module__) and not isinstance(value, (type, JITCallable)):
+            self.classes[kind] = None
         if kind is tl.constexpr:
             return f"{self.module('triton.language')}.constexpr({self.write(value.value)})"
         if kind is tl.dtype:
@@ -155,6 +158,7 @@ class Namespace:
 
     def _class(self, kind: Any) -> str:
         name = kind.__name__
+        self.classes[kind] = None
         if issubclass(kind, enum.Enum):
             base = next(each for each in kind.__mro__ if each.__module__ == "enum")
             members = self.write([(key, each.value) for key, each in kind.__members__.items()])

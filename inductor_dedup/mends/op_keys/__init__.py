@@ -1,0 +1,160 @@
+"""The ``op_keys`` stage: an edited kernel behind a custom op misses AOTAutograd's cache.
+
+That cache's key is made before any op is opened, so stock guesses an op's kernels from its source.
+We complete the key, and run none of the user's code to do so. No release up to torch 2.16 makes
+this needless.
+
+- Dynamo runs the body of a ``triton_op`` on fake tensors anyway. We note what it launches.
+- A backward formula runs only after a miss, so we read what it could launch (``reach.py``).
+- If AOTAutograd then traces a kernel that neither way has found, its entry is never served.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from ...caches.keys import kernel_facts
+from ...context import Context
+from ...fingerprint import IndescribableError, describe, digest, source_of
+from ...support.patching import Patches, find, find_function
+from ...tracing.declarations import jit_function
+from ...tracing.graphs import nodes_of, op_definition, triton_op_name
+from .reach import Reach, TooLargeError, body_of
+
+_HOPS = "torch._higher_order_ops.triton_kernel_wrap"
+_CACHE = "torch._functorch._aot_autograd.autograd_cache"
+_KERNELS = "inductor_dedup_kernels"  # in a node's meta: the kernels as their authors wrote them
+_LAUNCHES = "inductor_dedup_launches"  # and the launches as tracing has completed them
+_COVERAGE = "_inductor_dedup_coverage"  # of a TracingContext
+
+_current_node = find("torch._dynamo.utils:get_current_node")
+_current_compile = find("torch._guards:TracingContext.try_get")
+_text_of = find_function(
+    "torch._inductor.codegen.wrapper:user_defined_triton_kernel_transitive_closure_source_code"
+)
+
+
+@dataclass
+class _Coverage:
+    """Whether a compile's key stands for every kernel that the compile goes on to trace."""
+
+    kernels: frozenset[str]
+    is_complete: bool = True
+
+
+class _Found(NamedTuple):
+    kernels: list[str]
+    other_facts: list[str]
+
+
+def _fingerprint(kernel: Any) -> str:
+    function = jit_function(kernel)
+    text = _text_of(function) if source_of(function).unique_because else ""
+    return digest((kernel_facts([kernel], authored=True), text))
+
+
+def _argument(value: Any) -> str:
+    if hasattr(value, "data_ptr"):
+        return "a tensor"
+    with suppress(IndescribableError):
+        return describe(value)
+    return repr(value)
+
+
+def _note(node: Node, name: str, fact: str) -> None:
+    """Only strings go into the meta, which hosts copy and pickle."""
+    node.meta[name] = (*node.meta.get(name, ()), fact)
+
+
+def _may_be_differentiated(node: Node) -> bool:
+    results = tree_leaves(node.meta.get("example_value", node.meta.get("val")))
+    return any(getattr(each, "requires_grad", False) for each in results)
+
+
+def _in_backward_formulas(nodes: Iterable[Node]) -> _Found:
+    """What the formulas of these nodes' ops could launch, and all that could choose among it."""
+    reach = Reach()
+    for node in nodes:
+        if (definition := op_definition(node.target)) and _may_be_differentiated(node):
+            reach.add(definition._backward_fn, definition._setup_context_fn)
+    kernels = [_fingerprint(kernel) for kernel in reach.kernels]
+    return _Found(kernels, reach.facts if kernels else [])
+
+
+class OpLaunches:
+    """Finds the launches behind the ops of a graph.
+
+    Why it is safe: what we find is only added to the key. A key that we cannot complete, or that
+    proves incomplete, matches nothing. Inductor's own cache, which sees the launches, still hits.
+    """
+
+    def __init__(self, context: Context, patches: Patches) -> None:
+        self._context = context
+        self._catch_faults = context.fault_catcher("op_keys")
+        self._autograd_details = find(f"{_CACHE}:AOTAutogradCacheDetails")
+        for method in ("__call__", "run"):
+            patches.wrap(f"{_HOPS}:TraceableTritonKernelWrapper.{method}", self._launch, "self")
+        path = f"{_HOPS}:TracingTritonHOPifier.call_HOP"
+        patches.wrap(path, self._completed_launch, "self", "variable", "grids")
+        patches.wrap(f"{_CACHE}:AOTAutogradCache.generate_guards_expression", self._guards)
+
+    def facts(self, details: object, gm: GraphModule) -> list[str] | None:
+        """What to add to the key that ``details`` describes. None if we cannot tell."""
+        if not isinstance(details, self._autograd_details):
+            return []  # Inductor's key is made after the ops are opened
+        nodes = list(nodes_of(gm))
+        for node in nodes:
+            if triton_op_name(node.target) and not _has_shown_its_launches(node):
+                return None
+        kernels = [kernel for node in nodes for kernel in node.meta.get(_KERNELS, ())]
+        others = [launch for node in nodes for launch in node.meta.get(_LAUNCHES, ())]
+        with suppress(TooLargeError):  # then a kernel in a formula makes the key incomplete
+            backward = _in_backward_formulas(nodes)
+            kernels += backward.kernels
+            others += backward.other_facts
+        if (compile_ := _current_compile()) is not None:
+            setattr(compile_, _COVERAGE, _Coverage(frozenset(kernels)))
+        # An entry that was made without `hazards` may hold a launch that it leaves to eager.
+        return kernels and [*kernels, *others, str("hazards" in self._context.active)]
+
+    def _launch(self, original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """``wrap_triton(kernel)`` is launched. Dynamo's launches count whatever the flag says."""
+        with self._catch_faults():
+            if (node := _current_node()) is not None:
+                _note(node, _KERNELS, _fingerprint(wrapper.kernel))
+            elif coverage := getattr(_current_compile(), _COVERAGE, None):
+                was_complete = coverage.is_complete
+                coverage.is_complete = False  # which stands if the next line fails
+                is_covered = _fingerprint(wrapper.kernel) in coverage.kernels
+                coverage.is_complete = was_complete and is_covered
+        return original(wrapper, *args, **kwargs)
+
+    def _completed_launch(
+        self, original: Any, tracer: Any, variable: Any, grids: Any, given: Any, /, *rest: Any
+    ) -> Any:
+        """The same launch, after its heuristics and pruning."""
+        with self._catch_faults():
+            if (node := _current_node()) is not None:
+                configs = [config.all_kwargs() for config in getattr(variable.kernel, "configs", ())]
+                arguments = {name: _argument(value) for name, value in given.items()}
+                _note(node, _LAUNCHES, digest((configs, arguments, grids)))
+        return original(tracer, variable, grids, given, *rest)
+
+    def _guards(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The condition under which an entry may be served. Artifacts are loaded without it."""
+        guards = original(*args, **kwargs)
+        coverage = getattr(_current_compile(), _COVERAGE, None)
+        return guards if coverage is None or coverage.is_complete else "False"
+
+
+def _has_shown_its_launches(node: Node) -> bool:
+    """Whether Dynamo has run this op's body, which it does not after ``register_fake``."""
+    definition = op_definition(node.target)
+    was_seen = _KERNELS in node.meta and _LAUNCHES in node.meta
+    return was_seen and definition._abstract_fn is body_of(definition)

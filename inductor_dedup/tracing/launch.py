@@ -1,0 +1,39 @@
+"""One ``kernel[grid](...)`` as tracing meets it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .declarations import jit_function
+
+
+@dataclass(frozen=True)
+class TracedLaunch:
+    """Under Dynamo the arguments are its variables. In the body of an op they are values."""
+
+    tracer: Any  # torch's TritonHOPifier
+    variable: Any  # the kernel with its grid
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    tx: Any  # Dynamo's translator, or None in the body of an op
+
+    @property
+    def kernel(self) -> Any:
+        return self.variable.kernel
+
+    def constant(self, argument: Any, otherwise: object = None) -> Any:
+        """The Python value of one of the arguments, if it has one while tracing."""
+        if self.tx is None:
+            return argument
+        return argument.as_python_constant() if argument.is_python_constant() else otherwise
+
+    def constexpr_values(self) -> Iterator[Any]:
+        """What the launch and the kernel's configs give its constexpr parameters."""
+        function = jit_function(self.kernel)
+        names = {p.name for p in function.params if p.is_constexpr}
+        given = {**dict(zip(function.arg_names, self.args, strict=False)), **self.kwargs}
+        yield from (self.constant(value) for name, value in given.items() if name in names)
+        for config in getattr(self.kernel, "configs", ()):
+            yield from config.kwargs.values()
