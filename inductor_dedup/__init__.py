@@ -20,6 +20,7 @@ from .errors import (
 from .reporting.ledger import Ledger
 from .reporting.reports import BinaryReport, KernelReport, Report
 from .settings import Settings
+from .support import imports
 from .support.forking import Lock
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ def install(
         UnsupportedTorchError: under ``strict``, a stage does not recognise this torch.
     """
     global _installation
-    with _lock:
+    with _lock, imports.paused():
         current = _installation.settings if _installation else None
         settings = Settings.resolve(
             current,
@@ -111,14 +112,25 @@ def install(
                 from .installation import Installation
 
                 _installation = Installation(settings, _ledger)
-        elif settings != current or _installation.is_stale:
-            _installation.reconfigure(settings)
+        else:
+            with _ledger.part("install"):
+                _installation.reconfigure(settings)
+
+
+def _install_lazily() -> None:
+    """For ``run``: each stage is attached when the program comes to need it."""
+    global _installation
+    with _lock, imports.paused():
+        if _installation is None:
+            from .installation import Installation
+
+            _installation = Installation(Settings.resolve(None), _ledger, lazy=True)
 
 
 def uninstall() -> None:
     """Undo every patch and remove the config flag. What is already compiled keeps working."""
     global _installation
-    with _lock:
+    with _lock, imports.paused():
         if _installation is not None:
             _installation.remove()
             _installation = None

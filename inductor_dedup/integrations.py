@@ -6,7 +6,7 @@ import atexit
 import importlib
 import os
 
-from . import install, report
+from . import _install_lazily, install, report
 from .reporting import jobs
 from .settings import switched_on
 
@@ -35,7 +35,7 @@ def register() -> None:
 
 def join_run() -> None:
     """Install in a process beneath ``inductor-dedup run``, and leave it our report."""
-    install()
+    _install_lazily()
     if jobs.FOLDER_VARIABLE in os.environ:
         jobs.save(report())
         atexit.register(lambda: jobs.save(report()))

@@ -2,7 +2,18 @@
 
 from __future__ import annotations
 
+import enum
 from typing import NamedTuple
+
+
+class Moment(enum.Enum):
+    """When something is attached under ``run``. ``install()`` waits only for the last."""
+
+    TORCH = "torch is imported"
+    DYNAMO = "Dynamo is imported, and with it Inductor's config"
+    TRITON = "torch and Triton are imported"
+    COMPILER = "the program sets out to trace, to compile or to load a compiled graph"
+    VLLM = "vLLM is imported"
 
 
 class Stage(NamedTuple):
@@ -18,6 +29,7 @@ class Stage(NamedTuple):
     needs: tuple[str, ...] = ()  # every row that it cannot work without
     changes_output: bool = False  # of Inductor; if so, it is part of torch's cache keys
     public: bool = True  # whether `disable` and the report know it
+    moment: Moment = Moment.COMPILER  # before which it is not imported
 
 
 _TRACED, _DEFINED = ("launch_hook",), ("launch_hook", "define")
@@ -25,6 +37,7 @@ TABLE = (  # in the order of attaching
     Stage("launch_hook", "hooks:wrap_launches", public=False),
     Stage("frame_hook", "hooks:wrap_frames", public=False),
     Stage("phases", "reporting.phases:attach", public=False),
+    Stage("spans", "reporting.observer:attach_spans", public=False, moment=Moment.DYNAMO),
     Stage("text_hook", "hooks:wrap_kernel_texts", public=False),
     Stage("cdiv", "tracing.grids:fold_helpers"),
     Stage("grids", "tracing.grids:Grids", _TRACED),
@@ -37,7 +50,7 @@ TABLE = (  # in the order of attaching
     Stage("tune", "tuning.chooser:Chooser", _DEFINED),
     Stage("compile", "building.compiled:CompiledBuilds", _DEFINED),
     Stage("timing", "tuning.first_launch:allow_brief_benchmarks"),
-    Stage("eager", "tuning.eager:EagerTuner"),
+    Stage("eager", "tuning.eager:EagerTuner", moment=Moment.TRITON),
     Stage("views", "mends.views:attach", changes_output=True),
     Stage("names", "mends.names:CompleteDefinitions", (*_DEFINED, "text_hook"), True),
     Stage("scalars", "mends.scalars:attach", _DEFINED, changes_output=True),

@@ -17,6 +17,7 @@ from ..fingerprint import source_of
 from ..mends import ptxas_version
 from ..reporting import progress
 from ..store import recipes
+from ..store.reading import shortened
 from ..store.recipes import Recipe
 from ..store.records import Record, RecordError, Store, label
 from ..support import machine
@@ -24,6 +25,8 @@ from . import inductor_pool
 from .builder import Builder
 from .compilations import Compilation, WorkerBuilds
 from .recipes import compilation_of
+
+_LONGEST_REASON = 2000  # characters, since it may quote a damaged file
 
 
 @dataclass
@@ -35,13 +38,18 @@ class Outcome:
     skipped: list[dict[str, str]] = field(default_factory=list)
 
     def skip(self, path: str, record: Record, why: object) -> None:
-        self.skipped.append({"id": Path(path).stem[:10], "kernel": record.kernel, "why": str(why)})
+        kernel = shortened(record.kernel)
+        reason = shortened(str(why), _LONGEST_REASON)
+        entry = {"id": Path(path).stem[:10], "kernel": kernel, "why": reason}
+        if self.skipped[-1:] != [entry]:  # two copies of a kernel fail alike
+            self.skipped.append(entry)
 
 
 @dataclass(frozen=True)
 class _Wanted:
     path: str
     record: Record
+    recipe_path: str
     recipe: Recipe
     function: Any
 
@@ -68,14 +76,30 @@ def _wanted(context: Context, store: Store, outcome: Outcome) -> list[_Wanted]:
                 raise RecordError("none of the modules named has this kernel")
             if not (same := [f for f in named if source_of(f).digest == record.key.get("source")]):
                 raise RecordError("the kernel's source has changed")
-            stored = recipes.of_key(store.tree, record.key)
-            if not (usable := [each for each in stored if each.winner == label(record.winner)]):
-                raise RecordError("there is no recipe for its winner; a run that uses it adds one")
         except RecordError as error:
             outcome.skip(path, record, error)
         else:
-            wanted += [_Wanted(path, record, each, f) for each in usable for f in same]
+            for recipe_path, recipe in _recipes_of(store, path, record, outcome).items():
+                wanted += [_Wanted(path, record, recipe_path, recipe, each) for each in same]
     return wanted
+
+
+def _recipes_of(store: Store, path: str, record: Record, outcome: Outcome) -> dict[str, Recipe]:
+    """The recipes for a record's winner, by path. A damaged one does not cost the others."""
+    usable = {}
+    damaged = False
+    for recipe_path in recipes.paths_of(store.tree, record.key):
+        try:
+            recipe = recipes.read(recipe_path)
+        except RecordError as error:
+            damaged = True
+            outcome.skip(path, record, f"{recipe_path}: {error}; remove it, and a run adds another")
+        else:
+            if recipe and recipe.winner == label(record.winner):
+                usable[recipe_path] = recipe
+    if not usable and not damaged:
+        outcome.skip(path, record, "there is no recipe for its winner; a run that uses it adds one")
+    return usable
 
 
 def _build(context: Context, wanted: list[_Wanted], outcome: Outcome) -> None:
@@ -85,7 +109,9 @@ def _build(context: Context, wanted: list[_Wanted], outcome: Outcome) -> None:
             with ptxas_version.as_workers_hash(bool(each.recipe.lines)):
                 compilation = compilation_of(each.recipe, each.function)
         except Exception as error:
-            outcome.skip(each.path, each.record, f"its recipe does not fit the kernel: {error!r}")
+            outcome.skip(
+                each.path, each.record, f"{each.recipe_path} does not fit the kernel: {error!r}"
+            )
         else:
             compilations[compilation.hash] = each, compilation
     missing = [pair for pair in compilations.values() if pair[1].entry() is None]
@@ -102,7 +128,7 @@ def _build(context: Context, wanted: list[_Wanted], outcome: Outcome) -> None:
                     triton.compile(compilation.source, target, vars(compilation.options))
             outcome.built += 1
         except Exception as error:
-            outcome.skip(each.path, each.record, f"it cannot be built: {error}")
+            outcome.skip(each.path, each.record, f"{each.recipe_path} cannot be built: {error}")
 
 
 def warm(context: Context, store: Store) -> Outcome:

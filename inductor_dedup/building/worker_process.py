@@ -63,6 +63,7 @@ def serve(descriptor: int) -> None:
     import triton.compiler  # noqa: F401  while the parent prepares the first order
 
     with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as orders:
+        connection.setblocking(True)  # a default timeout in the program makes it otherwise
         while True:
             order, times = pickle.load(orders), None
             with contextlib.suppress(Exception):  # the parent meets the error itself, as in stock

@@ -148,6 +148,7 @@ class Workers:
 
     def _ask(self, connection: socket.socket, order: Order) -> Any:
         connection.settimeout(self._settings.stall_seconds or None)
-        connection.sendall(pickle.dumps(order))
+        # If the worker is dead, SIGPIPE would end a program that has its default action.
+        connection.sendall(pickle.dumps(order), socket.MSG_NOSIGNAL)
         with connection.makefile("rb") as answers:
             return pickle.load(answers)

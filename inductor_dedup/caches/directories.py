@@ -18,14 +18,13 @@ _BACKEND = "TRITON_REMOTE_CACHE_BACKEND"
 _STOCK_BACKEND = "triton.runtime.cache:RedisRemoteCacheBackend"
 
 
-def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextManager[Any]]:
-    """Returns the ``with`` block to put around each compile, which keeps ``clean`` away."""
+def mend_redis(context: Context, patches: Patches) -> None:
+    """If the user has chosen Triton's Redis backend, put our mended one in its place."""
     with context.faults.catching("remote"):
-        _mend_redis(context, patches)
-    return _move_to_tree(context, patches) or contextlib.nullcontext
+        _replace_backend(context, patches)
 
 
-def _mend_redis(context: Context, patches: Patches) -> None:
+def _replace_backend(context: Context, patches: Patches) -> None:
     """By its variable, which compile workers and other children inherit."""
     ours = "inductor_dedup.mends.triton_redis:Backend"
     if os.environ.get(_BACKEND, "").strip() not in (_STOCK_BACKEND, ours):
@@ -38,10 +37,13 @@ def _mend_redis(context: Context, patches: Patches) -> None:
     patches.set_variable(_BACKEND, ours)
 
 
-def _move_to_tree(context: Context, patches: Patches) -> Any:
-    """Without ``cache_dir``, or if it cannot be written to, nothing moves."""
+def move_to_tree(context: Context, patches: Patches) -> Callable[[], AbstractContextManager[Any]]:
+    """Returns the ``with`` block to put around each compile, which keeps ``clean`` away.
+
+    Without ``cache_dir``, or if it cannot be written to, nothing moves.
+    """
     if context.settings.cache_dir is None:
-        return None
+        return contextlib.nullcontext
     tree = Tree(context.settings.cache_dir)
     try:
         tree.create()
@@ -49,7 +51,7 @@ def _move_to_tree(context: Context, patches: Patches) -> Any:
         tree.follow_move()
     except OSError as error:
         context.faults.fall_back(["store"], error)
-        return None
+        return contextlib.nullcontext
     # Inductor passes these two on with every job, so running workers follow.
     patches.set_variable("TORCHINDUCTOR_CACHE_DIR", str(tree.inductor))
     patches.set_variable("TRITON_CACHE_DIR", str(tree.triton))

@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from ..support.patching import Patches, exists
 
-_MODULE = "vllm.envs"
+MODULE = "vllm.envs"
+
+_extras: list[Callable[[], str | None]] = []  # one, while our cache keys are attached
 
 
 def is_imported() -> bool:
-    return _MODULE in sys.modules
+    """Always true: ``extend_keys`` may be called before vLLM is imported, so nobody need ask."""
+    return True
 
 
 def extend_keys(patches: Patches, extra: Callable[[], str | None]) -> None:
-    """Add ``extra()``, unless it is None, to the environment's share of both keys.
+    """Have ``extra()``, unless it is None, added to both keys, whenever vLLM is imported."""
+    _extras.append(extra)
+    patches.callback(_extras.remove, extra)
+
+
+def attach(patches: Patches, before_each_key: Callable[[], None]) -> None:
+    """Wrap what makes the environment's share of both keys. vLLM must have been imported.
 
     Why it is safe: it only adds. vLLM makes its keys before tracing, so they cannot depend on
     whether the model has user kernels.
     """
+
+    def extra() -> str | None:
+        before_each_key()
+        return _extras[-1]() if _extras else None
 
     def compile_factors(original: Any, *args: Any, **kwargs: Any) -> Any:
         factors = original(*args, **kwargs)
@@ -30,7 +42,7 @@ def extend_keys(patches: Patches, extra: Callable[[], str | None]) -> None:
         hashed = original(*args, **kwargs)
         return hashed if (ours := extra()) is None else f"{hashed}-{ours}"
 
-    if exists(earlier := f"{_MODULE}:compute_hash"):  # before vLLM 0.12
+    if exists(earlier := f"{MODULE}:compute_hash"):  # before vLLM 0.12
         patches.wrap(earlier, compute_hash)
     else:
-        patches.wrap(f"{_MODULE}:compile_factors", compile_factors)
+        patches.wrap(f"{MODULE}:compile_factors", compile_factors)

@@ -7,6 +7,7 @@ import json
 import os
 import warnings
 from argparse import Namespace
+from collections import Counter
 from pathlib import Path
 
 from .. import __version__, install, report
@@ -17,6 +18,7 @@ from ..store.tree import Tree, inductor_cache_dir
 from ..support.tables import table
 
 _EAGER = "workers build its configs, and its winners are recorded"
+_NO_GPU = "Triton kernels cannot run here, whatever the stages below say"
 _LIBRARIES = {
     "liger-kernel": "the kernels that reach Inductor are analysed, defined and built once",
     "fla-core": f"its kernels run outside Inductor: {_EAGER}",
@@ -34,6 +36,23 @@ def _version(package: str) -> str | None:
         return None
 
 
+def _gpus() -> tuple[list[str], str | None]:
+    """The name of each GPU that torch sees, and what stands in the way of running kernels."""
+    import torch
+
+    if not torch.version.cuda and not torch.version.hip:
+        return [], f"this build of torch has no CUDA. {_NO_GPU}"
+    if torch.cuda.is_available():
+        names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+        return names, "the plug-in has never been run on ROCm" if torch.version.hip else None
+    from ..support import machine
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    hidden = "" if visible is None else f", and CUDA_VISIBLE_DEVICES is {visible!r}"
+    found = f"it is built for CUDA {torch.version.cuda}; the machine has {machine.gpu_runtime()}"
+    return [], f"torch finds no GPU ({found}{hidden}). {_NO_GPU}"
+
+
 def _workers(settings: Settings) -> dict[str, int]:
     """How many processes would build each kind of kernel. With 0, the program's own does."""
     from ..building.workers import worker_count
@@ -44,7 +63,7 @@ def _workers(settings: Settings) -> dict[str, int]:
 
 
 def doctor(options: Namespace) -> int:
-    """Say what the plug-in would do here: stages, libraries, workers. Exits 1 for a fallback."""
+    """Say what the plug-in would do here: GPUs, stages, workers. Exits 1 for a fallback."""
     settings = Settings.resolve(None, cache_dir=options.cache_dir)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
@@ -59,15 +78,21 @@ def doctor(options: Namespace) -> int:
         name: {"state": value, "why": reasons.get(value, state.fallbacks.get(name))}
         for name, value in state.stages.items()
     }
+    # Such as the timing of a cold start, which is no stage that a user could switch off.
+    others = {n: why for n, why in state.fallbacks.items() if n not in stages and n != "store"}
+    stages.update({name: {"state": "stock", "why": why} for name, why in others.items()})
     libraries = {
         name: {"version": version, "what": what}
         for name, what in _LIBRARIES.items()
         if (version := _version(name))
     }
+    gpus, gpu_problem = _gpus()
     facts = {
         "inductor_dedup": __version__,
         "torch": _version("torch"),
         "triton": _version("triton"),
+        "gpus": ", ".join(f"{count} x {name}" for name, count in Counter(gpus).items()) or None,
+        "gpu_problem": gpu_problem,
         "cache": str(root),
         "inductor_cache": str(inductor_cache_dir()),
         "triton_cache": os.environ.get("TRITON_CACHE_DIR") or str(Path.home() / ".triton/cache"),

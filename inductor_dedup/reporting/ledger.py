@@ -60,7 +60,7 @@ class Ledger:
         self._hazards: dict[str, str] = {}
         self._layers: Counter[str] = Counter()
         self._layers_apart: Counter[str] = Counter()
-        self.changes = 0  # grows whenever a kernel's row does
+        self.changes = 0  # grows with each event that is worth logging the report for
 
     def _row(self, source: Source, eager: bool = False) -> _Row:
         self.changes += 1
@@ -132,6 +132,7 @@ class Ledger:
     def layers(self, found: int, compiled: int, kept_apart: Mapping[str, int]) -> None:
         """Note a graph's repeated pieces, and the reasons for which look-alikes stayed apart."""
         with self._lock:
+            self.changes += bool(found or kept_apart)
             self._layers.update({"found": found, "compiled": compiled} if found else {})
             for why, count in kept_apart.items():
                 if why in self._layers_apart or len(self._layers_apart) < _KEPT_VALUES:
@@ -140,11 +141,13 @@ class Ledger:
     def fell_back(self, stage: str, why: str) -> None:
         """Note that ``stage`` left work to stock. Its first reason is the one kept."""
         with self._lock:
+            self.changes += stage not in self._fallbacks
             self._fallbacks.setdefault(stage, why)
 
     def hazard(self, kernel: str, cause: str) -> None:
         """Note a kernel that may be miscompiled."""
         with self._lock:
+            self.changes += kernel not in self._hazards
             self._hazards.setdefault(kernel, cause)
 
     def report(self, stages: dict[str, str], *, clear: bool) -> Report:

@@ -1,4 +1,7 @@
-"""Feeds the report with times, binaries and tunings, and sends it to torch's logs."""
+"""Feeds the report with times, binaries and tunings, and sends it to torch's logs.
+
+Under ``run`` this is imported with torch, so it imports neither Triton nor the compiler.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,10 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..codegen.kernel_text import KernelText, path_of
 from ..context import Context
-from ..fingerprint import Fields, Source
 from ..store.tree import Tree
 from ..support.memo import Memo
-from ..support.patching import find
+from ..support.patching import Patches, find_function
 from ..support.scoping import scoped
 from . import advice, jobs
 from .progress import Progress
@@ -22,15 +23,24 @@ from .reports import BinaryReport, Report
 
 if TYPE_CHECKING:
     from ..building.eager import Binaries
+    from ..codegen.kernel_text import KernelText
+    from ..fingerprint import Fields, Source
 
 log = logging.getLogger(__name__)
 
 _compiling = contextvars.ContextVar("compiling", default=False)
+_span_makers: list[Callable[[str], Any]] = []  # Dynamo's, once it has been imported
 
 
 def span(name: str) -> Any:
     """A ``with`` block that Perfetto and tlparse draw, from torch's compile trace."""
-    return find("torch._dynamo.utils:chromium_event_timed")(f"inductor_dedup: {name}")
+    return _span_makers[-1](f"inductor_dedup: {name}") if _span_makers else contextlib.nullcontext()
+
+
+def attach_spans(context: Context, patches: Patches) -> None:
+    """Have ``span`` draw. The trace is Dynamo's, so a program without Dynamo has none."""
+    _span_makers.append(find_function("torch._dynamo.utils:chromium_event_timed"))
+    patches.callback(_span_makers.pop)
 
 
 class Observer:
@@ -42,6 +52,9 @@ class Observer:
         self._report, self._published = report, self._ledger.changes
         self._settings, self._enabled = context.settings, context.enabled
         self.progress = Progress(enabled=context.settings.progress)
+        self._trace: Callable[..., None] | None = None
+        with self._catch_faults():
+            self._trace = find_function("torch._logging:trace_structured")
 
     @contextlib.contextmanager
     def part(self, part: str, kernel: tuple[Source, bool] | None = None) -> Iterator[None]:
@@ -66,6 +79,8 @@ class Observer:
 
     def expect(self, kernel: KernelText) -> None:
         """Stock is about to load this text."""
+        from ..codegen.kernel_text import path_of  # loaded by now, since `kernel` is from there
+
         with self._catch_faults():
             self._sources.put(path_of(kernel.source), kernel.fingerprint())
 
@@ -128,10 +143,11 @@ class Observer:
         with self._catch_faults():
             root = Tree.in_use(self._settings.cache_dir).root
             self._ledger.advise("cache", advice.short_lived_cache(root))
-            find("torch._logging:trace_structured")(  # free unless TORCH_TRACE is set
-                "artifact",
-                metadata_fn=lambda: {"name": "inductor_dedup_report", "encoding": "json"},
-                payload_fn=lambda: self._report().to_json(),
-            )
+            if self._trace:  # which is free unless TORCH_TRACE is set
+                self._trace(
+                    "artifact",
+                    metadata_fn=lambda: {"name": "inductor_dedup_report", "encoding": "json"},
+                    payload_fn=lambda: self._report().to_json(),
+                )
             if log.isEnabledFor(logging.INFO):
                 log.info("report so far:\n%s", self._report())

@@ -85,7 +85,7 @@ class Report:
     graphs_compiled: int
     graphs_from_cache: int
     seconds: dict[str, float]  # by stage, spent on user kernels in this process
-    stages: dict[str, str]  # name: "on", "off", "stock" or "needless"; empty if not installed
+    stages: dict[str, str]  # name: "on", "off", "stock", "needless" or "waiting"
     fallbacks: dict[str, str]  # name: why it fell back to stock
     cold_start: dict[str, float] = field(default_factory=dict)  # seconds by part, which add up
     avoided: dict[str, int] = field(default_factory=dict)  # counts of work that was not needed

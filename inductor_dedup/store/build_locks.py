@@ -15,6 +15,7 @@ from pathlib import Path
 from . import triton_cache
 from .files import write_atomically
 from .locks import FileLock, try_lock
+from .reading import RecordError, read_bytes
 from .tree import Tree
 
 _LONGEST_NOTE = 4096
@@ -48,6 +49,7 @@ def try_lock_build(
     if copy_to is None:
         return BuildLock(lock)
     note = tree.builds / f"{name}.built"
-    with contextlib.suppress(OSError, ValueError), note.open("rb") as file:
-        triton_cache.copy_entry(Path(os.fsdecode(file.read(_LONGEST_NOTE))), copy_to)
+    with contextlib.suppress(OSError, ValueError, RecordError):
+        if entry := read_bytes(note, _LONGEST_NOTE):
+            triton_cache.copy_entry(Path(os.fsdecode(entry)), copy_to)
     return BuildLock(lock, note)

@@ -54,15 +54,20 @@ def _inductor_items(tree: Tree) -> Iterator[os.DirEntry[str]]:
 
 
 def _measure(item: os.DirEntry[str], *, reads_count: bool) -> Entry:
-    try:
-        status = item.stat(follow_symlinks=False)
-    except OSError:
-        return Entry(0, item.path, 0)
-    if not item.is_dir(follow_symlinks=False):
-        return Entry(max(status.st_mtime, status.st_atime * reads_count), item.path, status.st_size)
-    inside = [_measure(child, reads_count=reads_count) for child in children(item.path)]
-    last_used = max([status.st_mtime, *(entry.last_used for entry in inside)])
-    return Entry(last_used, item.path, sum(entry.size for entry in inside))
+    last_used = 0.0
+    size = 0
+    left = [item]  # not by recursion, which a deep folder would exhaust
+    while left:
+        each = left.pop()
+        with contextlib.suppress(OSError):
+            status = each.stat(follow_symlinks=False)
+            last_used = max(last_used, status.st_mtime)
+            if each.is_dir(follow_symlinks=False):
+                left += children(each.path)
+            else:
+                last_used = max(last_used, status.st_atime * reads_count)
+                size += status.st_size
+    return Entry(last_used, item.path, size)
 
 
 def _remove(path: str) -> None:
@@ -97,6 +102,8 @@ def clean(
                         _remove(entry.path)
             except OSError as error:
                 failed.append(str(error))
+            except RecursionError:
+                failed.append(f"{entry.path} has too many levels of folders to remove")
             else:
                 removed.append(entry)
                 left -= entry.size

@@ -42,7 +42,7 @@ def listing(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             return list(entries)
-    except OSError:
+    except (OSError, ValueError):  # the second for a stored name that no path can have
         return []
 
 

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
-import errno
 import hashlib
 import json
 import math
-import operator
 import os
 import re
-import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,19 +15,19 @@ from typing import Any
 
 from .files import create_atomically, listing, touch, write_atomically
 from .locks import wait_for_lock
+from .reading import RecordError as RecordError
+from .reading import parse_json, parse_literal, read_bytes, shortened
 from .tree import Tree
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
+MAX_WINNER = 1 << 15  # characters in its label
+_MOST_PARSED = 1 << 16  # characters in all the labels that a winner is compared with on reading
 _WRITE_SECONDS = 2  # a process that takes longer to replace a record has stalled
 _SHAPE = {"key": dict, "versions": dict, "winner": dict, "times_ms": dict, "binaries": dict}
 
 Config = tuple[tuple[str, str], ...]
 """A config's names, in order, with the ``repr`` of their values."""
-
-
-class RecordError(Exception):
-    """A file in the store cannot be used."""
 
 
 class NewerRecordError(RecordError):
@@ -57,8 +53,8 @@ def _from_label(text: str) -> Config:
 def _value(text: str) -> Any:
     """What a person means by a value: 64, 64.0 and "64" are one, as are relu and 'relu'."""
     try:
-        return ast.literal_eval(text.strip())
-    except (ValueError, SyntaxError):
+        return parse_literal(text.strip())
+    except RecordError:
         return {"true": True, "false": False, "null": None}.get(text.strip(), text.strip())
 
 
@@ -70,17 +66,19 @@ def config_meant(winner: Config, configs: Sequence[Config]) -> Config:
     """
     if winner in configs:
         return winner
-    for same in (operator.eq, lambda a, b: _value(a) == _value(b)):  # 1 before 1.0 and True
-        matches = [
-            config
-            for config in configs
-            if all(name in dict(config) and same(dict(config)[name], v) for name, v in winner)
-        ]
+    for meaning in (str, _value):  # 1 before 1.0 and True
+        wanted = {name: meaning(text) for name, text in winner}
+        matches = [config for config in configs if _has(dict(config), wanted, meaning)]
         if len(matches) == 1:
             return matches[0]
     found = f"fits {len(matches)} of the kernel's configs" if matches else "is none of its configs"
     choices = "; ".join(map(label, (matches or configs)[:3]))
-    raise RecordError(f"its winner, {label(winner) or '{}'}, {found}; write one such as {choices}")
+    given = shortened(label(winner)) or "{}"
+    raise RecordError(f"its winner, {given}, {found}; write one such as {choices}")
+
+
+def _has(config: dict[str, str], wanted: dict[str, Any], meaning: Callable[[str], Any]) -> bool:
+    return all(name in config and meaning(config[name]) == value for name, value in wanted.items())
 
 
 def _hash(data: dict[str, Any]) -> str:
@@ -95,8 +93,8 @@ def name_of(key: dict[str, Any], versions: dict[str, Any]) -> str:
 def _plain(text: str) -> Any:
     """A number, a boolean or None as itself, for a person to edit; all else as its ``repr``."""
     try:
-        value = ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+        value = parse_literal(text)
+    except RecordError:
         return text
     finite = type(value) is float and math.isfinite(value)
     return value if finite or value is None or type(value) in (bool, int) else text
@@ -123,12 +121,20 @@ class Record:
         return {"format": FORMAT_VERSION, **vars(self), "winner": winner}
 
 
+def _is_time(value: Any) -> bool:
+    return value is None or (
+        type(value) in (int, float) and (0 <= value < 2**63 or value == math.inf)
+    )
+
+
 def from_dict(data: Any) -> Record:
     """The record that parsed JSON stands for. Raises ``RecordError`` if it is none."""
     if type(data) is not dict or type(data.get("format")) is not int or data["format"] < 1:
         raise RecordError("it has no format version")
     if data["format"] > FORMAT_VERSION:
-        raise NewerRecordError(f"its format, {data['format']}, is newer than this release reads")
+        raise NewerRecordError(
+            f"its format, {shortened(str(data['format']))}, is newer than this release reads"
+        )
     if type(data.get("winner")) is str:  # a label, copied from the times
         data = {**data, "winner": dict(_from_label(data["winner"]))}
     for name, kind in {**_SHAPE, "triton_cache": str}.items():
@@ -138,13 +144,16 @@ def from_dict(data: Any) -> Record:
         type(data["key"].get("kernel")) is str
         and type(data.get("created")) in (int, float)
         and 0 <= data["created"] < 2**37
-        and set(map(type, data["times_ms"].values())) <= {int, float, type(None)}
+        and all(map(_is_time, data["times_ms"].values()))
         and set(map(type, data["binaries"].values())) <= {str}
     )
     if not valid:
         raise RecordError("one of its values is of the wrong type")
     winner = tuple(sorted((n, v if type(v) is str else repr(v)) for n, v in data["winner"].items()))
-    if label(winner) not in data["times_ms"]:
+    if len(label(winner)) > MAX_WINNER:
+        raise RecordError(f"its winner is longer than {MAX_WINNER:,} characters")
+    # This only completes a hand-typed winner for display. `Store.winner` matches it again.
+    if label(winner) not in data["times_ms"] and sum(map(len, data["times_ms"])) <= _MOST_PARSED:
         with contextlib.suppress(RecordError):  # the kernel may have configs that were not timed
             winner = config_meant(winner, list(map(_from_label, data["times_ms"])))
     return Record(
@@ -158,22 +167,10 @@ def from_dict(data: Any) -> Record:
     )
 
 
-def read(path: str | Path, *, retry: bool = True) -> Record | None:
-    """The record in a file, or None if there is no such file."""
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
-            status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode):
-                raise RecordError("it is not a file")
-            if status.st_size > MAX_BYTES:
-                raise RecordError(f"it is larger than {MAX_BYTES} bytes")
-            return from_dict(json.loads(file.read(status.st_size)))  # with any BOM, or as UTF-16
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValueError, RecursionError) as error:
-        if retry and getattr(error, "errno", None) == errno.ESTALE:  # replaced, on another machine
-            return read(path, retry=False)
-        raise RecordError(f"it cannot be read: {error}") from error
+def read(path: str | Path) -> Record | None:
+    """The record in a file, or None if there is no such file. Raises ``RecordError``."""
+    content = read_bytes(path, MAX_BYTES)
+    return None if content is None else from_dict(parse_json(content))
 
 
 class Store:
@@ -230,7 +227,7 @@ class Store:
     def offer(self, record: Record, keep_existing: Callable[[Record], bool]) -> Record:
         """Write ``record``, unless ``keep_existing(earlier)``. Returns the record to follow.
 
-        A damaged record is replaced, and a later release's is left alone.
+        A damaged record is replaced. A later release's, or a folder in its place, is left alone.
         """
         path = self.path(record.key, record.versions)
         text = json.dumps(record.to_dict(), indent=1) + "\n"
@@ -247,6 +244,7 @@ class Store:
                 self._skipped(str(path), error)
                 return record
             except RecordError:
-                pass
+                if os.path.isdir(path) and not os.path.islink(path):  # which may hold anything
+                    return record
             write_atomically(path, text)
         return record

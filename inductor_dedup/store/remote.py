@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from .records import FORMAT_VERSION, Record, RecordError, from_dict, name_of
+from .reading import check_size, parse_json
+from .records import FORMAT_VERSION, MAX_BYTES, Record, RecordError, from_dict, name_of
 
 # Each format has names of its own, so no release meets, or overwrites, a later one's record.
 NAMESPACE = f"inductor-dedup-tunings-{FORMAT_VERSION}"
 
 
 class Cache(Protocol):
-    def get(self, name: str) -> Any: ...
+    def get(self, name: str) -> Any:
+        """The stored bytes, of which ``MAX_BYTES + 1`` are enough, or the value that they hold."""
+
     def put(self, name: str, value: Any, *, replace: bool) -> None: ...
 
 
@@ -27,7 +31,9 @@ class RemoteStore:
         try:
             if (data := self._cache.get(name)) is None:
                 return None
-            record = from_dict(data)
+            content = data if isinstance(data, bytes) else json.dumps(data).encode()
+            check_size(len(content), MAX_BYTES)
+            record = from_dict(parse_json(content))
             if (record.key, record.versions) != (key, versions):
                 raise RecordError("its key is not the one that its name stands for")
         except (RecordError, ValueError, RecursionError) as error:

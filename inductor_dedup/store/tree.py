@@ -17,10 +17,12 @@ from pathlib import Path
 from ..errors import SettingsError
 from . import triton_cache
 from .files import listing, write_atomically
+from .reading import RecordError, parse_json, read_bytes
 
 MARKER = "inductor-dedup.json"
 FORMAT_VERSION = 1
 INSIDE_INDUCTOR = "inductor_dedup"
+_LONGEST_MARKER = 1 << 16
 _LOCK = ".inductor-dedup.lock"
 
 
@@ -100,8 +102,9 @@ class Tree:
 
     def follow_move(self) -> None:
         """Triton lists each entry's files by absolute path. Point those lists at this tree."""
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            if json.loads((self.root / MARKER).read_bytes())["path"] == str(self.root):
+        with contextlib.suppress(RecordError, KeyError, TypeError):
+            marker = parse_json(read_bytes(self.root / MARKER, _LONGEST_MARKER) or b"{}")
+            if marker["path"] == str(self.root):
                 return
         triton_cache.repoint(self.triton)
         self._mark()

@@ -42,6 +42,13 @@ class Lock:
         else:
             self._lock = threading.RLock()
 
+    def try_acquire(self) -> bool:
+        """Take it, unless another thread has it."""
+        return self._lock.acquire(blocking=False)
+
+    def release(self) -> None:
+        self._lock.release()
+
     def __enter__(self) -> None:
         self._lock.acquire()
 

@@ -1,15 +1,25 @@
-"""Inductor's config: our flag in it, and the settings that our memos must honour."""
+"""Inductor's config: our flag in it, and the settings that our memos must honour.
+
+Eager launches ask for these too, in programs that never import Inductor. Until its config is
+imported, each setting is read from the variable that Inductor would take it from.
+"""
 
 from __future__ import annotations
 
 import inspect
+import os
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from . import imports
 from .patching import Patches, find
 
 FLAG = "dedup_user_triton_kernels"
+MODULE = "torch._inductor.config"
+_COMPILER_CONFIG = "torch.compiler.config"  # which `import torch` imports
+_MOST_COMPILE_THREADS = 32  # unless the user says otherwise
 
 
 def leaving_cuda_alone() -> Patches:
@@ -22,14 +32,32 @@ def leaving_cuda_alone() -> Patches:
     return patches
 
 
-def add_flag(patches: Patches, default: bool) -> Callable[[], bool]:
-    """Add ``torch._inductor.config.dedup_user_triton_kernels``. Returns its reader.
+class Flag:
+    """``torch._inductor.config.dedup_user_triton_kernels``. Until it is added, its default."""
+
+    def __init__(self, default: bool) -> None:
+        self._default = default
+        self._config: object | None = None
+
+    def is_on(self) -> bool:
+        return self._default if self._config is None else bool(getattr(self._config, FLAG, False))
+
+    def add(self, patches: Patches) -> None:
+        """Put it into Inductor's config, which this imports, unless it is there."""
+        if self._config is None:
+            self._config = _add_entry(patches, self._default)
+        for name in ("compile_threads", "autotune_remote_cache", "cpp_wrapper"):
+            find(f"{MODULE}:{name}")  # which are read below
+
+
+def _add_entry(patches: Patches, default: bool) -> object:
+    """Add the flag to Inductor's config. Returns the config.
 
     Why it is safe to keep the flag out of torch's cache keys: it changes only graphs with user
     kernels, and while it is on, the keys or entries of those name this package.
     """
-    config = find("torch._inductor.config:")
-    entries = find("torch._inductor.config:_config")
+    config = find(f"{MODULE}:")
+    entries = find(f"{MODULE}:_config")
     entry_type = find("torch.utils._config_module:_ConfigEntry")
     declared = find("torch.utils._config_module:Config")(default=default, value_type=bool)
     named = "name" in inspect.signature(entry_type).parameters
@@ -59,7 +87,7 @@ def add_flag(patches: Patches, default: bool) -> Callable[[], bool]:
     entries[FLAG] = entry_type(declared, FLAG) if named else entry_type(declared)
     patches.callback(remove)
     entries_changed()
-    return lambda: bool(getattr(config, FLAG, False))
+    return config
 
 
 def on_reset(patches: Patches, clear: Callable[[], None]) -> None:
@@ -69,6 +97,9 @@ def on_reset(patches: Patches, clear: Callable[[], None]) -> None:
         clear()
         original()
 
+    # `wrap_untraced` may be about to need these, at a time when it has nobody to tell.
+    find("torch._dynamo:disable")
+    find("torch._dynamo.eval_frame:skip_code")
     patches.wrap("torch._dynamo:reset_code_caches", reset_code_caches)
     registered = find("torch._inductor.utils:_registered_caches")
     cache = SimpleNamespace(cache_clear=clear)
@@ -76,25 +107,34 @@ def on_reset(patches: Patches, clear: Callable[[], None]) -> None:
     patches.callback(registered.remove, cache)
 
 
+def check_compiler_config() -> None:
+    """Raise unless this torch has the settings that ``cache_scope`` reads."""
+    find(f"{_COMPILER_CONFIG}:force_disable_caches")
+    find(f"{_COMPILER_CONFIG}:cache_key_tag")
+
+
 def compile_threads() -> int:
-    """How many workers Inductor's own pool has. With 1 it has none."""
-    return int(find("torch._inductor.async_compile:get_compile_threads")())
+    """How many workers Inductor's own pool has, or would have. With 1 it has none."""
+    if imports.is_imported(MODULE) and (threads := sys.modules[MODULE].compile_threads) is not None:
+        return int(threads)
+    if (given := os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "").strip()).isdecimal():
+        return int(given)
+    return min(_MOST_COMPILE_THREADS, len(os.sched_getaffinity(0)))
 
 
 def tunes_remotely() -> bool:
     """Whether the user has Inductor share its winners through Redis."""
-    return bool(find("torch._inductor.config:autotune_remote_cache"))
+    if imports.is_imported(MODULE):
+        return bool(sys.modules[MODULE].autotune_remote_cache)
+    return os.environ.get("TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE") == "1"
 
 
 def wraps_in_cpp() -> bool:
     """Whether the graph being compiled gets a C++ wrapper, which may have its winners built in."""
-    return bool(find("torch._inductor.config:cpp_wrapper"))
+    return bool(sys.modules[MODULE].cpp_wrapper)
 
 
 def cache_scope() -> str | None:
     """The tag that results are shared under, or None if the user has disabled caches."""
-    import torch
-
-    if torch._inductor.config.force_disable_caches:
-        return None
-    return str(torch.compiler.config.cache_key_tag)
+    config = sys.modules[_COMPILER_CONFIG]  # Inductor's `force_disable_caches` is an alias of this
+    return None if config.force_disable_caches else str(config.cache_key_tag)

@@ -7,10 +7,10 @@ import ctypes
 import functools
 import math
 import os
+import sys
 from pathlib import Path
 
 import torch
-import triton
 
 _RANKS_HERE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -18,6 +18,7 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 def versions() -> dict[str, str]:
     """What an upgrade changes. Torch's version names the CUDA toolkit that it was built with."""
+    triton = sys.modules["triton"]  # not imported above: a process without kernels has a rank too
     return {"torch": str(torch.__version__), "triton": triton.__version__}
 
 
@@ -53,15 +54,51 @@ def gpu_kind(index: int) -> str:
     return f"{gpu.name}, cuda {gpu.major}{gpu.minor}, {gpu.multi_processor_count} multiprocessors"
 
 
+def _ranks_by_launcher() -> int:
+    counts = (os.environ.get(name, "").strip() for name in _RANKS_HERE)
+    return next((int(count) for count in counts if count.isdecimal() and int(count)), 0)
+
+
+def _ranks_by_vllm() -> int:
+    """Its world includes the data-parallel ranks that work together."""
+    state = sys.modules["vllm.distributed.parallel_state"]
+    return math.ceil(int(state.get_world_group().world_size) / int(state.get_node_count()))
+
+
+def _ranks_by_sglang() -> int:
+    """Each data-parallel replica is a world of its own, and is spread over all the machines."""
+    sizes = sys.modules["sglang.srt.runtime_context"].get_parallel()
+    return math.ceil(int(sizes.dp_size * sizes.tp_size * sizes.pp_size) / int(sizes.nnodes))
+
+
+def _ranks_by_gpus() -> int:
+    """A job that says no more than its size has a rank on each GPU."""
+    return min(int(torch.distributed.get_world_size()), int(torch.cuda.device_count()))
+
+
+def _ranks_here() -> int:
+    """How many processes of this job share the machine. Servers set no variable that says so."""
+    for count in (_ranks_by_launcher, _ranks_by_vllm, _ranks_by_sglang, _ranks_by_gpus):
+        with contextlib.suppress(Exception):  # it is not that kind of job, or has not yet started
+            if ranks := count():
+                return ranks
+    return 1
+
+
 def cores_for_this_rank() -> int:
     """The cores that this process may use, within its share of its machine or container."""
     cores = os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):  # there is no quota
         quota, period = map(int, _CPU_QUOTA.read_text().split())
         cores = min(cores, math.ceil(quota / period))
-    counts = (os.environ.get(name, "").strip() for name in _RANKS_HERE)
-    ranks = next((int(count) for count in counts if count.isdecimal() and int(count)), 1)
+    ranks = _ranks_here()
     # A job that is confined as a whole shares the cores that its launcher has.
     with contextlib.suppress(OSError):
         cores = min(cores, len(os.sched_getaffinity(os.getppid()))) if ranks > 1 else cores
-    return max(1, min(len(os.sched_getaffinity(0)), cores // ranks))
+    share = min(len(os.sched_getaffinity(0)), cores // ranks)
+    # Unless the user has set that variable, vLLM puts a worker's share there. It also counts the
+    # data-parallel engines that know nothing of each other.
+    if os.environ.get("VLLM_OMP_NUM_THREADS_SET_BY_VLLM") == "1":
+        with contextlib.suppress(KeyError, ValueError):
+            share = min(share, int(os.environ["OMP_NUM_THREADS"]))
+    return max(1, share)

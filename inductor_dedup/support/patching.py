@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import UnsupportedTorchError
+from . import imports
 
 
 def find(path: str, *parameters: str) -> Any:
@@ -88,9 +89,27 @@ class Patches(contextlib.ExitStack):
         setattr(owner, name, installed)
 
     def wrap_untraced(self, path: str, hook: Callable[..., Any], *parameters: str) -> None:
-        """As ``wrap``, for a function that may run after a graph break, while Dynamo watches."""
-        self.wrap(path, find("torch._dynamo:disable")(hook), *parameters)
-        find("torch._dynamo.eval_frame:skip_code")(find(path).__code__)
+        """As ``wrap``, for a function that may run after a graph break, while Dynamo watches.
+
+        It does not import Dynamo. The hook is hidden from it once the program has.
+        """
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return hook(*args, **kwargs)
+
+        def hide() -> None:
+            nonlocal hook
+            hook = find("torch._dynamo:disable")(hook)
+            skip_code = find("torch._dynamo.eval_frame:skip_code")
+            skip_code(wrapper.__code__)
+            skip_code(call.__code__)
+
+        self.wrap(path, call, *parameters)
+        wrapper = find(path)
+        if imports.is_imported("torch._dynamo"):
+            hide()
+        else:
+            self.callback(imports.after_import("torch._dynamo", hide))
 
     def set_variable(self, name: str, value: str) -> None:
         """Set an environment variable. It is put back unless the program has changed it since."""
