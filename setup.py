@@ -32,7 +32,15 @@ setup(
             "liger-kernel==0.8.7",
             "fla-core==0.6.2",
         ],
-        "test": ["ml_dtypes", "pytest", "pytest-xdist", "expecttest", "setuptools", "tlparse", "redis"],
+        "test": [
+            "ml_dtypes",
+            "pytest",
+            "pytest-xdist",
+            "expecttest",
+            "setuptools",
+            "tlparse",
+            "redis",
+        ],
         "test-models": ["transformers==5.17.*", "timm"],  # vLLM and SGLang pin their own
         "lint": ["ruff", "mypy"],
     },

@@ -74,7 +74,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
         started = {
             case: {
-                mode: pool.submit(_in_new_process, case, mode, scratch) for mode in ("stock", *modes)
+                mode: pool.submit(_in_new_process, case, mode, scratch)
+                for mode in ("stock", *modes)
             }
             for case in cases
         }

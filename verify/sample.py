@@ -42,7 +42,9 @@ def measure(case: Case, mode: str, scratch: str) -> Sample:
 
 def _measure(case: Case, mode: str) -> Sample:
     device = testing.enable()
-    model, batch = models.build(case, models.ON_A_GPU if device == "cuda" else models.ON_THE_STAND_IN)
+    model, batch = models.build(
+        case, models.ON_A_GPU if device == "cuda" else models.ON_THE_STAND_IN
+    )
     dtype = torch.float32 if case.task == "autocast" else torch.bfloat16
     model = model.to(device, dtype).train(case.task != "infer")
     batch = {name: _cast(tensor.to(device), dtype) for name, tensor in batch.items()}
@@ -72,7 +74,9 @@ def _step(
 ) -> dict[str, Tensor]:
     """The output and, in training, the gradient of every parameter that gets one."""
     device = next(model.parameters()).device
-    precision = torch.autocast(device.type, torch.bfloat16) if autocast else contextlib.nullcontext()
+    precision = (
+        torch.autocast(device.type, torch.bfloat16) if autocast else contextlib.nullcontext()
+    )
     with torch.set_grad_enabled(model.training), precision:
         output = run(**batch)
     output = (output if isinstance(output, Tensor) else output[0]).float()

@@ -30,7 +30,9 @@ def _convert(original: Any, data: Any, source: tl.dtype, target: tl.dtype, round
     return data.astype(interpreter._get_np_dtype(target))
 
 
-def _atomic(original: Any, builder: Any, op: Any, at: Any, value: Any, mask: Any, *rest: Any) -> Any:
+def _atomic(
+    original: Any, builder: Any, op: Any, at: Any, value: Any, mask: Any, *rest: Any
+) -> Any:
     """The interpreter's atomics are in C++, which does not know the type. Only adding takes it."""
     if not value.dtype.scalar.is_bf16():
         return original(builder, op, at, value, mask, *rest)

@@ -58,7 +58,11 @@ def gains_and_hits(device, lookup, *, backward=False, more=""):
     """Compiles as three runs would: the second has the same kernel, the third an edited one."""
     name, gains, hits = next(NAMES), [], []
     for gain in (2.0, 2.0, 5.0):
-        module(SOURCE.format(name=name, gain=gain, lookup=lookup, more=more.format(name=name, gain=gain)))
+        module(
+            SOURCE.format(
+                name=name, gain=gain, lookup=lookup, more=more.format(name=name, gain=gain)
+            )
+        )
         op = getattr(torch.ops.stale, f"{name}_outer" if backward else name).default
         restart()
         torch._higher_order_ops.triton_kernel_wrap.kernel_side_table.reset_table()

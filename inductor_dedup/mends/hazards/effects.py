@@ -142,7 +142,9 @@ class _Function:
         self._self = first[0].arg if is_method and first else None
         self._parameters = {n.arg for n in ast.walk(definition) if isinstance(n, ast.arg)}
         self._nested = {node.name for node in self._nodes if isinstance(node, ast.FunctionDef)}
-        stored = [n for n in self._nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+        stored = [
+            n for n in self._nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+        ]
         self._locals = self._parameters | self._nested | {node.id for node in stored}
         owning = {id(target) for node in self._nodes for target in _owning_targets(node)}
         self._borrowed = self._parameters | {n.id for n in stored if id(n) not in owning}

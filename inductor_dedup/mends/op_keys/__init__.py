@@ -141,7 +141,9 @@ class OpLaunches:
         """The same launch, after its heuristics and pruning."""
         with self._catch_faults():
             if (node := _current_node()) is not None:
-                configs = [config.all_kwargs() for config in getattr(variable.kernel, "configs", ())]
+                configs = [
+                    config.all_kwargs() for config in getattr(variable.kernel, "configs", ())
+                ]
                 arguments = {name: _argument(value) for name, value in given.items()}
                 _note(node, _LAUNCHES, digest((configs, arguments, grids)))
         return original(tracer, variable, grids, given, *rest)
