@@ -88,6 +88,7 @@ def main() -> None:
             run(python, "-m", "ruff", "check", ".")
             run(python, "-m", "ruff", "format", "--check", ".")
             run(python, "-m", "mypy")
+            run(python.with_name("lint-imports"), "--no-cache")
         else:
             check_package(python)
 

@@ -42,6 +42,6 @@ setup(
             "redis",
         ],
         "test-models": ["transformers==5.17.*", "timm"],  # vLLM and SGLang pin their own
-        "lint": ["ruff", "mypy"],
+        "lint": ["ruff", "mypy", "import-linter"],
     },
 )

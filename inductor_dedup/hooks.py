@@ -7,14 +7,23 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+from torch.fx import GraphModule
+
 from .caches import keys
-from .context import Context, Wrapper
-from .support.patching import Patches
+from .support.patching import Patches, Wrapper
 from .tracing import declarations
 from .tracing.launch import TracedLaunch
+from .wiring import Wiring
+
+_CUDA_GRAPHS = "torch._inductor.cudagraph_trees:CUDAGraphTreeManager"
+_PARTS = {  # none of these runs in a warm step
+    "torch._inductor.async_compile:AsyncCompile.wait": "building",
+    f"{_CUDA_GRAPHS}.run_eager": "cuda_graphs",
+    f"{_CUDA_GRAPHS}.record_function": "cuda_graphs",
+}
 
 
-def wrap_launches(context: Context, patches: Patches) -> None:
+def wrap_launches(context: Wiring, patches: Patches) -> None:
     """Act each time that Dynamo, or the body of a ``triton_op``, traces ``kernel[grid](...)``."""
     stages = context.attached
 
@@ -41,9 +50,11 @@ def wrap_launches(context: Context, patches: Patches) -> None:
     patches.wrap(path, launch, "self", "variable", "args", "kwargs", "tx")
 
 
-def wrap_kernel_texts(context: Context, patches: Patches) -> None:
+def wrap_kernel_texts(context: Wiring, patches: Patches) -> None:
     """Act each time that torch asks for a kernel's text with that of its helpers and globals."""
-    from .mends import compiler_options  # which needs Inductor, as only this hook does
+    # Imported here, so that a torch which breaks one of them spares the other hooks.
+    from .mends import compiler_options
+    from .tracing.kernel_source import SOURCE_WITH_HELPERS
 
     stages = context.attached
 
@@ -61,8 +72,17 @@ def wrap_kernel_texts(context: Context, patches: Patches) -> None:
             whole = stock()
         return compiler_options.with_handover(whole)
 
-    name = "user_defined_triton_kernel_transitive_closure_source_code"
-    patches.wrap(f"torch._inductor.codegen.wrapper:{name}", text, "kernel")
+    patches.wrap(SOURCE_WITH_HELPERS, text, "kernel")
+
+
+def extend_cache_keys(context: Wiring, patches: Patches) -> None:
+    """Act each time that torch makes a graph's cache key."""
+    stages = context.attached
+
+    def behind_ops(details: object, gm: GraphModule) -> list[str] | None:
+        return stages.op_keys.facts(details, gm) if stages.op_keys else []
+
+    stages.keys = keys.Keys(context, patches, behind_ops)
 
 
 def _inside(wrappers: list[Wrapper | None], function: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,28 +92,28 @@ def _inside(wrappers: list[Wrapper | None], function: Callable[..., Any]) -> Cal
     return function
 
 
-def wrap_frames(context: Context, patches: Patches) -> None:
+def wrap_frames(context: Wiring, patches: Patches) -> None:
     """Act around Dynamo's compile of each frame."""
     stages = context.attached
 
     def compile_frame(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with stages.report.part("dynamo"):
+        with context.observer.part("dynamo"):
             return _inside([stages.stack], original)(*args, **kwargs)
 
     patches.wrap("torch._dynamo.convert_frame:_compile", compile_frame)
 
 
 def wrap_compiles(
-    context: Context, patches: Patches, using_tree: Callable[[], AbstractContextManager[Any]]
+    context: Wiring, patches: Patches, using_tree: Callable[[], AbstractContextManager[Any]]
 ) -> None:
     """Act around each graph's compile, hits in either cache and backward graphs too."""
     stages = context.attached
 
     def compile_graph(part: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with stages.report.part(part), ExitStack() as stack:
+        with context.observer.part(part), ExitStack() as stack:
             if stages.views:
                 stack.enter_context(stages.views())
-            stack.enter_context(stages.report.publishing_afterwards())
+            stack.enter_context(context.observer.publishing_afterwards())
             stack.enter_context(using_tree())
             stack.enter_context(keys.checking_hits())
             return original(*args, **kwargs)
@@ -109,3 +129,14 @@ def wrap_compiles(
     # `standalone_compile` enters the first without Dynamo, and a backward graph only the second.
     patches.wrap("torch._inductor.compile_fx:compile_fx", whole)
     patches.wrap("torch._inductor.compile_fx:_compile_fx_inner", lowered)
+
+
+def time_phases(context: Wiring, patches: Patches) -> None:
+    """Time the parts of a cold start that no stage has a hand in."""
+
+    def timed(part: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with context.observer.part(part):
+            return original(*args, **kwargs)
+
+    for path, part in _PARTS.items():
+        patches.wrap(path, functools.partial(timed, part))

@@ -10,16 +10,16 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from .caches import directories, vllm_keys
-from .context import Context
 from .errors import SettingsError, UnsupportedTorchError
+from .reporting.faults import Faults
 from .reporting.ledger import Ledger
 from .reporting.observer import Observer
 from .reporting.reports import Report
 from .settings import Settings
 from .stages import STAGES, TABLE, Moment, Stage
 from .support import imports, inductor_config
-from .support.faults import Faults
 from .support.patching import Patches
+from .wiring import Wiring
 
 _IMPORTS = {  # the import of any one of these modules is the moment
     Moment.DYNAMO: ("torch._dynamo",),
@@ -63,7 +63,7 @@ class Installation:
         self._states: dict[str, str] = {}
         self._reached: set[Moment] = set()
         self._using_tree: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
-        self.context: Context | None = None  # None if no stage could attach
+        self.context: Wiring | None = None  # None if no stage could attach
         try:
             self._flag_patches.callback(
                 imports.after_import(inductor_config.MODULE, self._add_flag)
@@ -109,7 +109,7 @@ class Installation:
         self._reached = set()
         warned = STAGES if quietly else ()
         self._faults = Faults(self._ledger, strict=self.settings.strict, already_warned=warned)
-        self.context = Context(self.settings, self._ledger, self._faults, self._flag.is_on)
+        self.context = Wiring(self.settings, self._ledger, self._faults, self._flag.is_on)
         for moment, modules in _IMPORTS.items():
             for module in modules:
                 hook = functools.partial(self._imported, moment)
@@ -179,7 +179,7 @@ class Installation:
         self._states.update(dict.fromkeys(lost, "stock"))
         self._faults.fall_back(lost, _unsupported(error))
 
-    def _attach_stage(self, stage: Stage, context: Context) -> None:
+    def _attach_stage(self, stage: Stage, context: Wiring) -> None:
         try:
             with Patches() as patches:  # which an error undoes
                 made = pkgutil.resolve_name(f"{__package__}.{stage.attach}")(context, patches)
@@ -196,12 +196,19 @@ class Installation:
             setattr(context.attached, stage.name, made)
             context.active.add(stage.name)
 
-    def _attach_basics(self, moment: Moment, context: Context) -> None:
+    def _attach_basics(self, moment: Moment, context: Wiring) -> None:
         """What no stage is safe without: the report, the cache keys and the clearing of memos."""
         patches = self._patches
         if moment is Moment.TORCH:
             inductor_config.check_compiler_config()
-            context.attached.report = Observer(context, self.report)
+            context.observer = Observer(
+                self.settings,
+                self._ledger,
+                self._faults,
+                context.enabled,
+                self.report,
+                context.memo(),
+            )
             self._using_tree = directories.move_to_tree(context, patches)
         elif moment is Moment.DYNAMO:
             inductor_config.on_reset(patches, context.clear_memos)
@@ -209,17 +216,18 @@ class Installation:
                 self._set_trace_alarms()
         elif moment is Moment.TRITON:
             directories.mend_redis(context, patches)
-            if "timing" not in self.settings.disable:
-                context.active.add("timing")  # an eager launch needs none of that stage's patches
         elif moment is Moment.COMPILER:
             from . import hooks
-            from .caches import keys
 
-            keys.attach(context, patches)
+            hooks.extend_cache_keys(context, patches)
             hooks.wrap_compiles(context, patches, self._using_tree)
         elif moment is Moment.VLLM:
-            # Our part of its key names the stages that are on, so they must be attached by then.
-            vllm_keys.attach(patches, before_each_key=self._about_to_compile)
+            vllm_keys.extend_keys(patches, functools.partial(self._key_for_a_host, context))
+
+    def _key_for_a_host(self, context: Wiring) -> str | None:
+        self._about_to_compile()  # the key names the stages that are on, so they must be attached
+        keys = context.attached.keys
+        return keys.ours() if keys else None
 
     def _set_trace_alarms(self) -> None:
         def alarm(original: Any, /, *args: Any, **kwargs: Any) -> Any:

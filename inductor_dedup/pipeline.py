@@ -7,32 +7,35 @@ the first two: at the definition to start early, and at the load to be up to dat
 from __future__ import annotations
 
 import functools
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from .building import loading
 from .codegen import wrapper_calls
-from .codegen.definer import Definer
-from .codegen.kernel_text import KernelText
-from .context import Context
+from .codegen.define import Definer
 from .mends import compiler_options, failed_analysis, fx_workers, reset_arguments
 from .support.patching import Patches
-from .tuning import first_launch
-from .tuning.choice import Choice, stocks_choice
+from .tuning import added_tunings, first_launch
+from .tuning.best_config import stocks_choice
+from .values.choice import Choice
+from .values.inductor_names import path_of
+from .values.kernel_text import KernelText
+from .wiring import Wiring
 
 
 class Pipeline:
     """The ``define`` stage. The ``tune`` and ``compile`` stages take their steps if they are on."""
 
-    def __init__(self, context: Context, patches: Patches) -> None:
+    def __init__(self, context: Wiring, patches: Patches) -> None:
         self._context = context
         self._stages = context.attached
         self._ledger = context.ledger
+        self._observer = context.observer
         self._catch_faults = catch_faults = context.fault_catcher("define")
-        self._definer = Definer(context)
+        self._definer = Definer(context, self._usable_name, added_tunings.note_if_stock_has_tuned)
         wrapper_calls.intercept(patches, self.define, context.enabled, catch_faults)
-        loading.intercept(patches, self._definer.recognise, self.load, self._stages.report.part)
-        first_launch.intercept(patches, self.tune, self._stages.report, catch_faults)
+        loading.intercept(patches, self._definer.recognise, self.load, self._observer.part)
+        first_launch.intercept(patches, self.tune, self._observer, catch_faults)
         reset_arguments.ignore_grid_sizes(patches)
         fx_workers.keep_kernels_here(patches, context.enabled, catch_faults)
         failed_analysis.keep_launches(patches, context.enabled)
@@ -48,23 +51,30 @@ class Pipeline:
                 mends.enter_context(self._stages.names.defining(call.site.arguments))
             if self._stages.scalars:
                 mends.enter_context(self._stages.scalars(call.site))
-            return self._definer.define(call, self._start_early)
+            with self._catch_faults():
+                reset_arguments.restore_declaration(call.site)
+            return self._definer.define(call, self._emitting)
 
-    def _start_early(self, kernel: KernelText) -> bool:
-        """Start on a new kernel's binaries. True if stock must leave it alone until it loads."""
+    def _usable_name(self, name: str) -> str:
+        return self._stages.names.usable_name(name) if self._stages.names else name
+
+    def _emitting(self, kernel: KernelText | None) -> AbstractContextManager[None]:
+        """Start on a new kernel's binaries. Stock may then have to leave it alone until it loads."""
+        if kernel is None:
+            return loading.emitting(hold_back=False)
         choice = self._choose(kernel)
         builds = self._stages.compile
         started = builds is not None and builds.start(kernel, choice)
-        return started or self._is_tuned(kernel)
+        return loading.emitting(hold_back=started or self._is_tuned(kernel))
 
     def load(self, kernel: KernelText, stock: loading.Loader) -> Any:
         """A generated module, new or from a cache, is being imported and needs the kernel."""
-        building = functools.partial(self._stages.report.working, "building", kernel.fingerprint())
+        building = functools.partial(self._observer.working, "building", kernel.fingerprint())
         with building():
             choice = self._choose(kernel)
             if kernel.target and choice.is_narrowed:
                 self._ledger.avoid("configs", len(kernel.configs) - len(choice.configs))
-            with self._stages.report.progress.task(f"building {kernel.entry}", len(choice.configs)):
+            with self._observer.progress.task(f"building {kernel.entry}", len(choice.configs)):
                 loaded = self._build_and_load(kernel, choice, stock)
         loading.while_waiting(loaded, building)
         return loaded
@@ -75,7 +85,7 @@ class Pipeline:
         path = launch.autotuner.filename
 
         def benchmark() -> dict[Any, float]:
-            with self._stages.report.tuning(path, launch.scalars, len(launch.launchers)):
+            with self._observer.tuning(path, launch.scalars, len(launch.launchers)):
                 brief = "timing" in self._context.active and self._context.enabled()
                 return launch.benchmark_briefly() if brief else launch.benchmark()
 
@@ -96,7 +106,8 @@ class Pipeline:
             raise choice.error
 
         def load() -> Any:
-            self._stages.report.expect(choice.text)
+            with self._catch_faults():
+                self._observer.expect(path_of(choice.text.source), choice.text.fingerprint())
             with builds.building(kernel, choice) if builds else nullcontext(False) as in_process:
                 return stock(choice.text, in_process)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from .errors import SettingsError
 from .stages import STAGES, TRACE_STAGES
+from .values.record_modes import RECORD_MODES, RecordMode
 
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
@@ -74,7 +75,7 @@ _FIELDS: dict[str, tuple[str, Callable[[str, object], Any]]] = {
     "enabled": ("INDUCTOR_DEDUP", _boolean),
     "tuning": ("INDUCTOR_DEDUP_TUNING", _one_of("size", "key")),
     "cache_dir": ("INDUCTOR_DEDUP_CACHE_DIR", _folder),
-    "records": ("INDUCTOR_DEDUP_RECORDS", _one_of("use", "refresh", "skip", "pin", "pin-all")),
+    "records": ("INDUCTOR_DEDUP_RECORDS", _one_of(*RECORD_MODES)),
     "search": ("INDUCTOR_DEDUP_SEARCH", _one_of("full", "quick")),
     "layers": ("INDUCTOR_DEDUP_LAYERS", _one_of("kernels", "all")),
     "workers": ("INDUCTOR_DEDUP_WORKERS", _workers),
@@ -118,9 +119,9 @@ class Settings:
             raise SettingsError(f"records={self.records!r} needs the disabled {min(off)} stage")
 
     @property
-    def record_mode(self) -> str:
-        """``records``, with ``pin-all`` as ``pin``: they differ only for an eager launch."""
-        return self.records.removesuffix("-all")
+    def record_mode(self) -> RecordMode:
+        """What ``records`` means."""
+        return RECORD_MODES[self.records]
 
     @classmethod
     def resolve(cls, current: Settings | None, **arguments: object) -> Settings:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import MutableMapping
 from typing import Any
 
-from ..support.faults import CatchFaults
+from ..reporting.faults import CatchFaults
 from ..support.patching import Patches, find
 
 Launching = MutableMapping[Any, dict[Any, Any]]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..support.faults import CatchFaults
+from ..reporting.faults import CatchFaults
 from ..support.patching import Patches, find
 from .sym_arithmetic import MEMO_LIMIT, Launching
 

@@ -16,9 +16,11 @@ from triton import knobs
 from triton.runtime._async_compile import active_mode
 
 from ..context import Context
-from ..fingerprint import Fields, Source, source_of
+from ..fingerprint import source_of
 from ..support.patching import Patches
 from ..support.scoping import scoped
+from ..values.configs import Fields
+from ..values.identities import Source
 from .builder import Builder
 from .compilations import Compilation, WorkerBuilds
 from .launchers import Launchers
@@ -46,7 +48,7 @@ class _Failure(NamedTuple):
 
 @dataclass
 class Binaries:
-    """Those of one tuning."""
+    """The binaries that one eager tuning has asked for, which its record and the report name."""
 
     function: Any  # the JITFunction
     prepare: Prepare
@@ -55,6 +57,11 @@ class Binaries:
     rehearsed: list[Compilation] | None = None  # set only during a rehearsal
     is_ahead: bool = False  # true while we compile before stock asks
     failures: dict[str, _Failure] = field(default_factory=dict)  # by Triton's key in memory
+
+    def by_config(self) -> dict[Fields, Any]:
+        """Triton's kernel object for each config that has been compiled."""
+        hashes = self.hashes.items()
+        return {config: self.compiled[name] for config, name in hashes if name in self.compiled}
 
 
 _tuning: contextvars.ContextVar[Binaries | None] = contextvars.ContextVar("tuning", default=None)
@@ -70,7 +77,7 @@ class EagerBuilds:
         self._catch_faults = context.fault_catcher("eager")
         self._on = "compile" not in context.settings.disable
         self._note_untuned = note_untuned
-        self._report = context.attached.report
+        self._report = context.observer
         self._builder = context.shared(Builder)
         self._launchers = context.shared(Launchers)
         self._worker_builds = context.shared(WorkerBuilds)

@@ -8,9 +8,9 @@ from typing import Any
 
 import triton
 
-from ..codegen.kernel_text import KernelText
 from ..support import inductor_config
 from ..support.patching import exists, find_function
+from ..values.kernel_text import KernelText
 from . import loading
 from .builder import Job, binaries_are_cached
 

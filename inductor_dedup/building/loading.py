@@ -8,9 +8,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..codegen.kernel_text import KernelText
 from ..support.patching import Patches, find
 from ..support.scoping import scoped
+from ..values.kernel_text import KernelText
 
 _ASYNC_COMPILE = "torch._inductor.async_compile:AsyncCompile"
 AsyncCompile = find(_ASYNC_COMPILE)

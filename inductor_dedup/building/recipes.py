@@ -1,4 +1,4 @@
-"""Turns a compiled kernel into a recipe, and a recipe back into a call of ``triton.compile``."""
+"""Turns a compiled kernel into a recipe, from which ``warming.py`` can build it again."""
 
 from __future__ import annotations
 
@@ -8,18 +8,13 @@ from typing import Any
 
 import triton.language as tl
 from triton import knobs
-from triton.compiler import ASTSource, make_backend
-from triton.runtime import driver
+from triton.compiler import make_backend
 
 from ..store.recipes import Recipe
-from ..support.patching import exists, find
-from .compilations import Compilation
 
 # These name files or reach a command line, so a stored file has no say in them.
-_NOT_STORED = {"extern_libs", "ir_override", "ptx_options", "arch"}
+NOT_STORED = {"extern_libs", "ir_override", "ptx_options", "arch"}
 _DECORATORS = re.compile(r"@triton_heuristics\.user_autotune\(|@triton\.jit")
-_IMPORTS = "torch._inductor.codegen.triton:{}gen_common_triton_imports"  # a method from 2.11
-_CLOSURE = "user_defined_triton_kernel_transitive_closure_source_code"
 
 
 def recipe_of(kernel: Any, winner: str, inductors_file: str | None = None) -> Recipe:
@@ -36,26 +31,7 @@ def recipe_of(kernel: Any, winner: str, inductors_file: str | None = None) -> Re
         constants={path: v for path, v in source.constants.items() if path not in dtypes},
         dtypes=dtypes,
         attributes=dict(source.attrs),
-        options={n: v for n, v in used.items() if v != defaults[n] and n not in _NOT_STORED},
+        options={n: v for n, v in used.items() if v != defaults[n] and n not in NOT_STORED},
         lines=lines[:2],
         inductors_tools=bool(inductors_file or knobs.nvidia.libdevice_path),
     )
-
-
-def _as_inductor_emits(function: Any, first_line: int, jit_line: int) -> Any:
-    """A copy of a kernel on the lines that it has in Inductor's text, which Triton hashes."""
-    imports = find(_IMPORTS.format("" if exists(_IMPORTS.format("")) else "TritonKernel."))()
-    lines = str(imports).strip().split("\n")
-    lines += [""] * (first_line - 1 - len(lines)) + ["@triton.jit"] + [""] * (jit_line - first_line)
-    lines.append(find(f"torch._inductor.codegen.wrapper:{_CLOSURE}")(function))
-    module = find("torch._inductor.codecache:PyCodeCache").load("\n".join(lines))
-    return getattr(module, function.__name__)
-
-
-def compilation_of(recipe: Recipe, function: Any) -> Compilation:
-    """What a launch of the installed ``function`` would compile."""
-    function = _as_inductor_emits(function, *recipe.lines) if recipe.lines else function
-    constants = {**recipe.constants, **{path: tl.dtype(n) for path, n in recipe.dtypes.items()}}
-    source = ASTSource(function, recipe.signature, constants, recipe.attributes)
-    options = {name: value for name, value in recipe.options.items() if name not in _NOT_STORED}
-    return Compilation.of(source, driver.active.get_current_target(), options)

@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from ..context import Context
@@ -17,16 +20,20 @@ from ..fingerprint import source_of
 from ..mends import ptxas_version
 from ..reporting import progress
 from ..store import recipes
-from ..store.reading import shortened
+from ..store.reading import RecordError, shortened
 from ..store.recipes import Recipe
-from ..store.records import Record, RecordError, Store, label
+from ..store.records import Record, Store
 from ..support import machine
+from ..support.patching import find_function
+from ..tracing.kernel_source import common_imports, source_with_helpers
+from ..values.configs import label
 from . import inductor_pool
 from .builder import Builder
 from .compilations import Compilation, WorkerBuilds
-from .recipes import compilation_of
+from .recipes import NOT_STORED
 
 _LONGEST_REASON = 2000  # characters, since it may quote a damaged file
+_load_module = find_function("torch._inductor.codecache:PyCodeCache.load")
 
 
 @dataclass
@@ -56,7 +63,7 @@ class _Wanted:
 
 def _this_gpu() -> str:
     try:
-        return machine.gpu_kind(triton.runtime.driver.active.get_current_device())
+        return machine.gpu_kind(driver.active.get_current_device())
     except RuntimeError as error:
         raise SettingsError(f"warm needs the kind of GPU that it builds for: {error}") from error
 
@@ -102,12 +109,30 @@ def _recipes_of(store: Store, path: str, record: Record, outcome: Outcome) -> di
     return usable
 
 
+def _as_inductor_emits(function: Any, first_line: int, jit_line: int) -> Any:
+    """A copy of a kernel on the lines that it has in Inductor's text, which Triton hashes."""
+    lines = str(common_imports()).strip().split("\n")
+    lines += [""] * (first_line - 1 - len(lines)) + ["@triton.jit"] + [""] * (jit_line - first_line)
+    lines.append(source_with_helpers(function))
+    module = _load_module("\n".join(lines))
+    return getattr(module, function.__name__)
+
+
+def _compilation_of(recipe: Recipe, function: Any) -> Compilation:
+    """What a launch of the installed ``function`` would compile."""
+    function = _as_inductor_emits(function, *recipe.lines) if recipe.lines else function
+    constants = {**recipe.constants, **{path: tl.dtype(n) for path, n in recipe.dtypes.items()}}
+    source = ASTSource(function, recipe.signature, constants, recipe.attributes)
+    options = {name: value for name, value in recipe.options.items() if name not in NOT_STORED}
+    return Compilation.of(source, driver.active.get_current_target(), options)
+
+
 def _build(context: Context, wanted: list[_Wanted], outcome: Outcome) -> None:
     compilations: dict[str, tuple[_Wanted, Compilation]] = {}
     for each in wanted:
         try:
             with ptxas_version.as_workers_hash(bool(each.recipe.lines)):
-                compilation = compilation_of(each.recipe, each.function)
+                compilation = _compilation_of(each.recipe, each.function)
         except Exception as error:
             outcome.skip(
                 each.path, each.record, f"{each.recipe_path} does not fit the kernel: {error!r}"
@@ -117,7 +142,7 @@ def _build(context: Context, wanted: list[_Wanted], outcome: Outcome) -> None:
     missing = [pair for pair in compilations.values() if pair[1].entry() is None]
     outcome.found += len(compilations) - len(missing)
     builds = context.shared(WorkerBuilds).builds(compilation for _, compilation in missing)
-    with context.attached.report.progress.task("building winners", len(builds)):
+    with context.observer.progress.task("building winners", len(builds)):
         for _ in context.shared(Builder).as_finished(list(builds)):
             progress.advance()
     for each, compilation in missing:
@@ -135,7 +160,7 @@ def warm(context: Context, store: Store) -> Outcome:
     """Put each winner's binaries into Triton's cache, side by side."""
     wanted = _wanted(context, store, outcome := Outcome())
     _build(context, [each for each in wanted if not each.recipe.inductors_tools], outcome)
-    triton.compiler.make_backend(triton.runtime.driver.active.get_current_target()).hash()
+    triton.compiler.make_backend(driver.active.get_current_target()).hash()
     inductor_pool.choose_tools()  # after that hash, as in a program; there is no way back
     _build(context, [each for each in wanted if each.recipe.inductors_tools], outcome)
     return outcome

@@ -12,10 +12,10 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
-from ..fingerprint import digest
 from ..support.inductor_config import FLAG
 from ..support.patching import Patches, find
 from ..support.scoping import scoped
+from ..values.identities import digest
 
 _PACKAGE = "torch._dynamo.package:CompilePackage"
 _flag: contextvars.ContextVar[bool | None] = contextvars.ContextVar("flag", default=None)

@@ -11,23 +11,28 @@ from __future__ import annotations
 import contextvars
 import functools
 import hashlib
-import uuid
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from torch.fx import GraphModule
+
 from ..context import Context
-from ..fingerprint import digest, source_of
 from ..stages import TABLE
 from ..support import inductor_config
-from ..support.patching import Patches
+from ..support.patching import Patches, Stock
 from ..support.scoping import scoped
 from ..tracing import graphs
-from ..tracing.declarations import declaration_of, jit_function
-from . import dynamo_keys, vllm_keys
+from ..tracing.declarations import kernel_facts
+from . import dynamo_keys
+from .key_parts import key_of, never_a_hit
 
 _ATTRIBUTE = "inductor_dedup"  # of a key's details, and of an entry
 _checking_hits = contextvars.ContextVar("checking_hits", default=False)
+
+BehindOps = Callable[[object, GraphModule], list[str] | None]
+"""Given a key's details and its graph, says what the graph's ops launch. None if it cannot tell."""
 
 
 @functools.cache
@@ -36,17 +41,6 @@ def _own_source() -> str:
     for path in sorted(root.rglob("*.py")):
         hasher.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
     return hasher.hexdigest()
-
-
-def kernel_facts(kernels: list[Any], *, authored: bool = False) -> list[str]:
-    """For each kernel, what our output depends on and stock leaves out of its keys."""
-    facts = {}
-    for kernel in {id(kernel): kernel for kernel in kernels}.values():
-        source = source_of(jit_function(kernel))
-        declared = declaration_of(kernel, authored=authored)
-        configs = [each.all_kwargs() for each in getattr(kernel, "configs", ())]  # in order
-        facts[id(kernel)] = digest((source.unique_because or source.digest, declared, configs))
-    return [facts[id(kernel)] for kernel in kernels]
 
 
 def _has_kernels(entry: Any) -> bool:
@@ -58,60 +52,87 @@ def checking_hits() -> AbstractContextManager[None]:
     return scoped(_checking_hits, True)
 
 
-def attach(context: Context, patches: Patches) -> None:
-    """While the flag is on, add our source and settings to torch's cache keys and vLLM's."""
-    _own_source()  # read now, before an upgrade on disk can replace the code that is running
+class Keys:
+    """While the flag is on, adds our source, our settings and the kernels to torch's cache keys."""
 
-    def this_installation() -> str:
-        stages = [s.name for s in TABLE if s.changes_output and s.name in context.active]
-        settings = context.settings.tuning, context.settings.layers
-        return digest((_own_source(), settings, stages))
+    def __init__(self, context: Context, patches: Patches, behind_ops: BehindOps) -> None:
+        _own_source()  # read now, before an upgrade on disk can replace the code that is running
+        self._context = context
+        self._behind_ops = behind_ops
+        module = "torch._inductor.codecache"
+        patches.wrap(f"{module}:FxGraphHashDetails.__init__", self._new_key, "self", "gm")
+        patches.wrap("torch._inductor.output_code:CompiledFxGraph.__init__", self._new_entry)
+        hit = f"{module}:FxGraphCache.cache_hit_post_compile"
+        patches.wrap(hit, self._hit, "graph", "cache_info")
+        dynamo_keys.extend_keys(patches, context.enabled, self._of_frames)
 
-    def with_tracing_stages() -> str:
+    def ours(self) -> str | None:
+        """What stands for this installation in a key, or None while the flag is off."""
+        return self._of_installation() if self._context.enabled() else None
+
+    def _of_installation(self) -> str:
+        context = self._context
+        return key_of(
+            "the plug-in",
+            source=_own_source(),
+            tuning=context.settings.tuning,
+            layers=context.settings.layers,
+            stages=[s.name for s in TABLE if s.changes_output and s.name in context.active],
+        )
+
+    def _of_frames(self) -> str:
         """For a cache of whole frames, which also holds what Dynamo made of each launch."""
-        return digest((this_installation(), sorted(context.active & {"launches", "hazards"})))
+        tracing_stages = sorted(self._context.active & {"launches", "hazards"})
+        return key_of("a frame", plug_in=self._of_installation(), tracing_stages=tracing_stages)
 
-    def ours() -> str | None:
-        return this_installation() if context.enabled() else None
+    def _of_graph(self, details: object, gm: GraphModule) -> str | None:
+        """None if the graph compiles to stock's code."""
+        settings = self._context.settings
+        launched = kernel_facts(graphs.launched_kernels(gm))
+        inside_ops = kernel_facts(graphs.kernels_inside_ops(gm), authored=True)
+        behind_ops = self._behind_ops(details, gm)
+        if behind_ops is None:
+            return never_a_hit("a graph", "one of its ops may launch kernels that we cannot see")
+        if not (launched or inside_ops or behind_ops):
+            shares_layers = settings.layers == "all" and "layers" in self._context.active
+            return self._of_installation() if shares_layers else None
+        # A Python wrapper finds its winners as it loads; a cached C++ one would keep its own.
+        records = settings.record_mode if inductor_config.wraps_in_cpp() else None
+        if records and not records.reads:
+            return never_a_hit("a graph", f"records={records.name!r} tunes its C++ wrapper afresh")
+        return key_of(
+            "a graph",
+            plug_in=self._of_installation(),
+            pinned=bool(records and records.pins),
+            kernels=launched,
+            kernels_inside_ops=inside_ops,
+            launches_behind_ops=behind_ops,
+        )
 
-    def addition(details: Any, gm: Any) -> object:
-        with context.faults.catching("keys"):
-            facts = kernel_facts(graphs.launched_kernels(gm))
-            facts += kernel_facts(graphs.kernels_inside_ops(gm), authored=True)
-            if context.attached.op_keys:
-                if (behind_ops := context.attached.op_keys.facts(details, gm)) is None:
-                    return uuid.uuid4().hex
-                facts += behind_ops
-            # A Python wrapper finds its winners as it loads; a cached C++ one would keep its own.
-            records = context.settings.record_mode if inductor_config.wraps_in_cpp() else "use"
-            if not facts and context.settings.layers == "all" and "layers" in context.active:
-                return ours()
-            if not facts or records in ("use", "pin"):
-                return facts and (ours(), records, digest(facts))
-        return uuid.uuid4().hex  # a miss is always safe
-
-    def key_details(original: Any, details: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
+    def _new_key(
+        self, original: Stock, details: object, gm: GraphModule, *args: Any, **kwargs: Any
+    ) -> None:
         original(details, gm, *args, **kwargs)
-        if context.enabled() and (value := addition(details, gm)):
-            setattr(details, _ATTRIBUTE, value)
+        if self._context.enabled() and (addition := self._addition(details, gm)):
+            setattr(details, _ATTRIBUTE, addition)
 
-    def new_entry(original: Any, entry: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _addition(self, details: object, gm: GraphModule) -> str | None:
+        with self._context.faults.catching("keys"):
+            return self._of_graph(details, gm)
+        return never_a_hit("a graph", "making it has failed")
+
+    def _new_entry(self, original: Stock, entry: object, /, *args: Any, **kwargs: Any) -> None:
         original(entry, *args, **kwargs)
-        if _has_kernels(entry) and (maker := ours()):
+        if _has_kernels(entry) and (maker := self.ours()):
             setattr(entry, _ATTRIBUTE, maker)
 
-    def hit(original: Any, graph: Any, cache_info: Any, *args: Any, **kwargs: Any) -> Any:
-        if _has_kernels(graph) and _checking_hits.get() and vars(graph).get(_ATTRIBUTE) != ours():
+    def _hit(
+        self, original: Stock, graph: object, cache_info: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        is_checked = _has_kernels(graph) and _checking_hits.get()
+        if is_checked and vars(graph).get(_ATTRIBUTE) != self.ours():
             return None, cache_info  # stock's answer for an entry that it cannot use
         result = original(graph, cache_info, *args, **kwargs)
         if _has_kernels(result[0]):
-            context.ledger.graph(from_cache=True)
+            self._context.ledger.graph(from_cache=True)
         return result
-
-    module = "torch._inductor.codecache"
-    patches.wrap(f"{module}:FxGraphHashDetails.__init__", key_details, "self", "gm")
-    patches.wrap("torch._inductor.output_code:CompiledFxGraph.__init__", new_entry)
-    patches.wrap(f"{module}:FxGraphCache.cache_hit_post_compile", hit, "graph", "cache_info")
-    dynamo_keys.extend_keys(patches, context.enabled, with_tracing_stages)
-    if vllm_keys.is_imported():
-        vllm_keys.extend_keys(patches, ours)

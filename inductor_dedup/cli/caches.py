@@ -16,9 +16,11 @@ from typing import Any
 from ..errors import SettingsError
 from ..settings import Settings
 from ..store import artifacts, eviction
-from ..store.records import Record, RecordError, Store, label, scalars_of
+from ..store.reading import RecordError
+from ..store.records import Record, Store
 from ..store.tree import INSIDE_INDUCTOR, Tree
 from ..support.tables import printable, table
+from ..values.configs import label, scalars_of
 
 _ABOUT_THE_MACHINE = ("hardware", "runtime", "tag")
 

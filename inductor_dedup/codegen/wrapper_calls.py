@@ -16,11 +16,10 @@ from typing import Any
 import torch
 
 from ..errors import UnsupportedTorchError
-from ..mends.reset_arguments import as_stock_reads
-from ..support.faults import CatchFaults
+from ..reporting.faults import CatchFaults
 from ..support.patching import Patches, find
-from . import text_edits
-from .sites import Site
+from ..tracing.sites import Site
+from ..values import text_edits
 
 _DEFINE = "torch._inductor.codegen.wrapper:PythonWrapperCodegen.define_user_defined_triton_kernel"
 _PARAMETERS = (
@@ -144,14 +143,6 @@ class DefineCall:
         while getattr(root, "parent_wrapper", None) is not None:
             root = root.parent_wrapper
         self.module: Module = vars(root).setdefault(_ATTRIBUTE, Module())
-
-    def restore_declaration(self) -> None:
-        """Give stock the author's ``restore_value`` and ``reset_to_zero``, as it will read them."""
-        site = self.site
-        parameters = site.arguments["kernel"].arg_names
-        for option in ("restore_value", "reset_to_zero"):
-            names = site.pointers_among(getattr(site.declaration, option))
-            site.arguments[f"{option}_args"] = as_stock_reads(names, parameters, site.passed)
 
     def write(self, our_key: Hashable) -> Draft | None:
         """Run stock. Returns its draft, or None if this very launch has been seen before."""

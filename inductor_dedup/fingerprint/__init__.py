@@ -1,21 +1,9 @@
-"""Says when two things are the same. Nothing here patches torch or depends on its version."""
+"""Describes kernels and values by what they are, so that copies compare equal.
 
-from .identities import Analysis, Binary, Declaration, Definition, TuningKey, digest
-from .source import Source, describe, describe_fields, source_of
-from .values import Fields, IndescribableError, scalar_class
+Nothing here patches torch or depends on its version.
+"""
 
-__all__ = [
-    "Analysis",
-    "Binary",
-    "Declaration",
-    "Definition",
-    "Fields",
-    "IndescribableError",
-    "Source",
-    "TuningKey",
-    "describe",
-    "describe_fields",
-    "digest",
-    "scalar_class",
-    "source_of",
-]
+from .source import describe, describe_fields, source_of
+from .values import IndescribableError, scalar_class
+
+__all__ = ["IndescribableError", "describe", "describe_fields", "scalar_class", "source_of"]

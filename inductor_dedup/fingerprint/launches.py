@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from .identities import TuningKey, digest
-from .source import Source, describe
-from .values import Fields, IndescribableError
+from ..values.configs import Fields
+from ..values.identities import Source, TuningKey, digest
+from .source import describe
+from .values import IndescribableError
 
 EAGER = ("(launch)", "eager")  # in the signature, so that compiled launches keep their own records
 

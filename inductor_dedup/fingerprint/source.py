@@ -13,27 +13,19 @@ import hashlib
 import inspect
 import types
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from triton.language import constexpr
 from triton.runtime.jit import JITCallable
 
-from .values import Fields, IndescribableError, describe_value, in_triton
+from ..support.origins import closure_of, in_triton
+from ..values.configs import Fields
+from ..values.identities import Source
+from .values import IndescribableError, describe_value
 
 _ABSENT = object()
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "noinline", "debug")
-
-
-@dataclass(frozen=True)
-class Source:
-    """Equal for kernels that are copies of each other, wherever and whenever they were made."""
-
-    name: str
-    digest: str
-    location: str = field(compare=False)
-    unique_because: str = field(default="", compare=False)
-    """Set when the kernel reads something indescribable. ``digest`` is then its object's id."""
 
 
 @dataclass(frozen=True)
@@ -77,11 +69,10 @@ def _names_in(text: str) -> _Names:
 
 
 def _cells(fn: types.FunctionType) -> dict[str, Any]:
-    try:
-        values = [cell.cell_contents for cell in fn.__closure__ or ()]
-    except ValueError:
-        raise IndescribableError("an unset closure variable") from None
-    return dict(zip(fn.__code__.co_freevars, values, strict=True))
+    cells = closure_of(fn)
+    if len(cells) < len(fn.__code__.co_freevars):
+        raise IndescribableError("an unset closure variable")
+    return cells
 
 
 def _allowed_as_global(value: Any) -> bool:

@@ -11,8 +11,7 @@ import triton.language as tl
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 from triton.runtime.jit import JITCallable
 
-Fields = tuple[tuple[str, str], ...]
-"""Named descriptions, such as ``(("BLOCK", "64"),)``."""
+from ..support.origins import in_triton
 
 # Exact types: a subclass can carry state and behaviour that its repr hides.
 _LITERALS = (type(None), type(...), bool, int, float, str, bytes, torch.dtype)
@@ -25,11 +24,6 @@ _PURE_BUILTINS = (
 
 class IndescribableError(Exception):
     """The value could change without its description changing, so its kernel is unique."""
-
-
-def in_triton(module: object) -> bool:
-    """Whether ``module`` names a part of Triton itself, which is fixed for an installation."""
-    return isinstance(module, str) and module.partition(".")[0] == "triton"
 
 
 def describe_value(value: Any, describe_function: Callable[[Any], str]) -> str:

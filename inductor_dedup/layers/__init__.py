@@ -13,8 +13,8 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from ..context import Context, Wrapper
-from ..support.patching import Patches, find
+from ..context import Context
+from ..support.patching import Patches, Wrapper, find
 from ..support.scoping import scoped
 from ..tracing import graphs
 from . import conditions, lowering, passes, tracing

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..mends.views.bases import certainly
 from ..support.patching import find
+from ..support.tensors import certainly
 from . import tracing
 from .cores import Core, Cores, make_cores, replay
 from .finding.descriptions import UnshareableError, layout_of

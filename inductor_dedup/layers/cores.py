@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ..mends.views.bases import is_dense
+from ..support.tensors import is_dense
 from .finding.descriptions import UnshareableError, layout_of, size_from
 from .finding.roles import fills
 from .tracing import Traced

@@ -27,8 +27,8 @@ from ..support.patching import find
 from ..support.scoping import scoped
 from ..tracing.declarations import jit_function
 from ..tracing.launch import TracedLaunch
+from ..values.inductor_names import HEURISTICS, config_to_dict
 
-_HEURISTICS = "torch._inductor.runtime.triton_heuristics"
 _MARK = "option:"  # no parameter has such a name
 _ALWAYS_PASSED = {"num_warps", "num_stages"}
 
@@ -48,8 +48,7 @@ if not hasattr(triton_heuristics.ASTSource, "takes_options"):
     triton_heuristics.ASTSource = _source_with_options
 """
 
-find(f"{_HEURISTICS}:ASTSource")
-_config_to_dict = find(f"{_HEURISTICS}:config_to_dict")
+find(f"{HEURISTICS}:ASTSource")
 _inductor_settings = find("torch._inductor.config:")
 _LAUNCH = find("torch._higher_order_ops.triton_kernel_wrap:TritonKernelWrapperMutation.__call__")
 _STOCK_PASSES_KEYWORDS = "launch_kwargs" in inspect.signature(_LAUNCH).parameters
@@ -77,7 +76,7 @@ def _hashable(value: Any) -> Any:
 
 def _dropped_from(config: triton.Config) -> dict[str, Any]:
     """The options of a config that stock would not bring to the compiler."""
-    passed = _ALWAYS_PASSED | (_config_to_dict(config).keys() - config.kwargs.keys())
+    passed = _ALWAYS_PASSED | (config_to_dict(config).keys() - config.kwargs.keys())
     given = {name: value for name, value in config.all_kwargs().items() if name not in passed}
     # A C++ wrapper cannot launch clusters, and the results do not depend on them.
     if given.get("num_ctas") == 1 or inductor_config.wraps_in_cpp():

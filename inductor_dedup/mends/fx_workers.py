@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..support.faults import CatchFaults
+from ..reporting.faults import CatchFaults
 from ..support.patching import Patches, exists
 from ..tracing.graphs import launched_kernels
 

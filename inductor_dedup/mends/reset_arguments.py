@@ -9,11 +9,11 @@ torch 2.16 makes this needless.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from ..support.patching import Patches, find
+from ..tracing.sites import Site
 
 _RESET = "torch._inductor.runtime.triton_heuristics:CachingAutotuner.reset_to_zero_args"
 
@@ -33,16 +33,17 @@ def _stock_counts_constexprs() -> bool:
     return False
 
 
-def as_stock_reads(
-    names: Iterable[str], parameters: Sequence[str], passed: Sequence[str]
-) -> list[str]:
-    """The names to write into a kernel's text so that stock finds these passed arguments.
+def restore_declaration(site: Site) -> None:
+    """Give stock the author's ``restore_value`` and ``reset_to_zero``, as it will read them.
 
     The text is corrected, and not the autotuner, so that artifacts are right without us.
     """
-    if not _stock_counts_constexprs():
-        return list(names)
-    return [parameters[passed.index(name)] for name in names]
+    parameters = site.arguments["kernel"].arg_names
+    for option in ("restore_value", "reset_to_zero"):
+        names = site.pointers_among(getattr(site.declaration, option))
+        if _stock_counts_constexprs():
+            names = [parameters[site.passed.index(name)] for name in names]
+        site.arguments[f"{option}_args"] = names
 
 
 def ignore_grid_sizes(patches: Patches) -> None:

@@ -10,18 +10,14 @@ from types import FrameType
 from typing import Any
 
 from ..store import volumes
+from ..support.origins import is_users
 
 RETUNED = 4  # values of one argument that a kernel is tuned for, before that is worth a word
 SERIAL_SECONDS = 3.0  # of building configs one after another, likewise
-_MACHINERY = ("torch", "triton", "inductor_dedup", "contextlib", "functools")
 
 
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
-
-
-def _is_users(module: object) -> bool:
-    return str(module).partition(".")[0] not in _MACHINERY
 
 
 def _place(frame: FrameType) -> str:
@@ -33,7 +29,7 @@ def why_outside_inductor() -> str | None:
     launch = caller = cause = None  # the stack is read from the launch outwards
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         module, name = _module(frame), frame.f_code.co_name
-        if _is_users(module):
+        if is_users(module):
             launch, caller = launch or frame, frame
         elif launch is None or caller is None:
             continue
@@ -61,7 +57,7 @@ def _is_disabling(frame: FrameType) -> bool:
     if frame.f_code.co_name not in wrappers or not _module(frame).startswith("torch._dynamo"):
         return False
     hidden = inspect.unwrap(frame.f_locals.get("fn", len))
-    return inspect.isfunction(hidden) and _is_users(hidden.__module__)
+    return inspect.isfunction(hidden) and is_users(hidden.__module__)
 
 
 def failed_analysis(kernel: str) -> str:

@@ -14,7 +14,7 @@ from .reports import BinaryReport, KernelReport, Report
 from .stopwatch import Stopwatch
 
 if TYPE_CHECKING:
-    from ..fingerprint import Definition, Source
+    from ..values.identities import Definition, Source
 
 _KEPT_VALUES = 64  # per field, so that a long-lived process does not grow with its graphs
 _KEPT_BINARIES = 512  # per kernel, the latest

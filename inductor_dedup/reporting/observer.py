@@ -7,54 +7,59 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import logging
 import os
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
 
-from ..context import Context
+from ..settings import Settings
 from ..store.tree import Tree
 from ..support.memo import Memo
-from ..support.patching import Patches, find_function
+from ..support.patching import find_function
 from ..support.scoping import scoped
+from ..values.configs import Fields
+from ..values.identities import Source
 from . import advice, jobs
+from .faults import Faults
+from .ledger import Ledger
 from .progress import Progress
 from .reports import BinaryReport, Report
-
-if TYPE_CHECKING:
-    from ..building.eager import Binaries
-    from ..codegen.kernel_text import KernelText
-    from ..fingerprint import Fields, Source
 
 log = logging.getLogger(__name__)
 
 _compiling = contextvars.ContextVar("compiling", default=False)
-_span_makers: list[Callable[[str], Any]] = []  # Dynamo's, once it has been imported
-
-
-def span(name: str) -> Any:
-    """A ``with`` block that Perfetto and tlparse draw, from torch's compile trace."""
-    return _span_makers[-1](f"inductor_dedup: {name}") if _span_makers else contextlib.nullcontext()
-
-
-def attach_spans(context: Context, patches: Patches) -> None:
-    """Have ``span`` draw. The trace is Dynamo's, so a program without Dynamo has none."""
-    _span_makers.append(find_function("torch._dynamo.utils:chromium_event_timed"))
-    patches.callback(_span_makers.pop)
 
 
 class Observer:
     """Says which row of the report a loaded kernel belongs to. Its memo serves nothing else."""
 
-    def __init__(self, context: Context, report: Callable[[], Report]) -> None:
-        self._ledger, self._catch_faults = context.ledger, context.fault_catcher("report")
-        self._sources: Memo[Source] = context.memo()  # by the path that a kernel is loaded from
-        self._report, self._published = report, self._ledger.changes
-        self._settings, self._enabled = context.settings, context.enabled
-        self.progress = Progress(enabled=context.settings.progress)
+    def __init__(
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        faults: Faults,
+        enabled: Callable[[], bool],
+        report: Callable[[], Report],
+        sources: Memo[Source],
+    ) -> None:
+        self._settings = settings
+        self._ledger = ledger
+        self._catch_faults = functools.partial(faults.catching, "report")
+        self._enabled = enabled
+        self._report = report
+        self._sources = sources  # by the path that a kernel is loaded from
+        self._published = ledger.changes
+        self.progress = Progress(enabled=settings.progress)
+        self.make_span: Callable[[str], AbstractContextManager[object]] = contextlib.nullcontext
         self._trace: Callable[..., None] | None = None
         with self._catch_faults():
             self._trace = find_function("torch._logging:trace_structured")
+
+    def span(self, name: str) -> AbstractContextManager[object]:
+        """A ``with`` block that Perfetto and tlparse draw, from torch's compile trace."""
+        return self.make_span(f"inductor_dedup: {name}")
 
     @contextlib.contextmanager
     def part(self, part: str, kernel: tuple[Source, bool] | None = None) -> Iterator[None]:
@@ -73,16 +78,13 @@ class Observer:
         with (
             self.part(f"eager_{part}" if eager else part, (source, eager)),
             self._ledger.timing("tune" if part == "tuning" else "compile"),
-            span(f"{part} {source.name}"),
+            self.span(f"{part} {source.name}"),
         ):
             yield
 
-    def expect(self, kernel: KernelText) -> None:
-        """Stock is about to load this text."""
-        from ..codegen.kernel_text import path_of  # loaded by now, since `kernel` is from there
-
-        with self._catch_faults():
-            self._sources.put(path_of(kernel.source), kernel.fingerprint())
+    def expect(self, path: str, source: Source) -> None:
+        """Stock is about to load a text of this kernel from ``path``."""
+        self._sources.put(path, source)
 
     @contextlib.contextmanager
     def tuning(self, path: str, scalars: dict[str, Any], configs: int) -> Iterator[None]:
@@ -117,13 +119,10 @@ class Observer:
         self._ledger.built(source, [BinaryReport(config, kernel, True)], eager=True)
         self._ledger.explain_eager(source, advice.why_outside_inductor)
 
-    def note_tuned(self, source: Source, binaries: Binaries, winner: object) -> None:
-        """An eager launch has been given its winner."""
-        built = [
-            BinaryReport(dict(config), binaries.compiled[name], config == winner)
-            for config, name in sorted(binaries.hashes.items(), key=lambda item: item[0] == winner)
-            if name in binaries.compiled
-        ]
+    def note_tuned(self, source: Source, compiled: Mapping[Fields, Any], winner: object) -> None:
+        """An eager launch has been given its winner. ``compiled`` has Triton's kernels by config."""
+        configs = sorted(compiled, key=lambda config: config == winner)
+        built = [BinaryReport(dict(each), compiled[each], each == winner) for each in configs]
         if built:
             self._ledger.built(source, built, eager=True)
             self._ledger.explain_eager(source, advice.why_outside_inductor)

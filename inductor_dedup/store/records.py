@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..values.configs import Fields, label
 from .files import create_atomically, listing, touch, write_atomically
 from .locks import wait_for_lock
-from .reading import RecordError as RecordError
-from .reading import parse_json, parse_literal, read_bytes, shortened
+from .reading import RecordError, parse_json, parse_literal, read_bytes, shortened
 from .tree import Tree
 
 FORMAT_VERSION = 1
@@ -26,26 +26,12 @@ _MOST_PARSED = 1 << 16  # characters in all the labels that a winner is compared
 _WRITE_SECONDS = 2  # a process that takes longer to replace a record has stalled
 _SHAPE = {"key": dict, "versions": dict, "winner": dict, "times_ms": dict, "binaries": dict}
 
-Config = tuple[tuple[str, str], ...]
-"""A config's names, in order, with the ``repr`` of their values."""
-
 
 class NewerRecordError(RecordError):
     """A later release wrote it, so it is left alone."""
 
 
-def label(config: Config) -> str:
-    """A config on one line: ``BLOCK=64, num_warps=4``."""
-    return ", ".join(f"{name}={value}" for name, value in config)
-
-
-def scalars_of(problem: object) -> dict[str, Any]:
-    """The scalar arguments in a tuning key's problem, without its tensors and grids."""
-    items = problem.items() if isinstance(problem, dict) else ()
-    return {n: v for n, v in items if n != "(grids)" and not str(v).startswith("torch.")}
-
-
-def _from_label(text: str) -> Config:
+def _from_label(text: str) -> Fields:
     pairs = (item.partition("=") for item in re.split(r",\s*(?=\w+\s*=)", text))
     return tuple(sorted((name.strip(), value.strip()) for name, _, value in pairs))
 
@@ -58,7 +44,7 @@ def _value(text: str) -> Any:
         return {"true": True, "false": False, "null": None}.get(text.strip(), text.strip())
 
 
-def config_meant(winner: Config, configs: Sequence[Config]) -> Config:
+def config_meant(winner: Fields, configs: Sequence[Fields]) -> Fields:
     """The one config that a winner stands for, which may have been typed or cut down by hand.
 
     Raises:
@@ -106,7 +92,7 @@ class Record:
 
     key: dict[str, Any]  # its "kernel" is the kernel's name
     versions: dict[str, Any]
-    winner: Config
+    winner: Fields
     times_ms: dict[str, float | None]  # by label; None for a config that could not run
     binaries: dict[str, str]  # by label: the folder in Triton's cache
     triton_cache: str  # where that cache was
@@ -198,8 +184,8 @@ class Store:
         return sorted(records, key=lambda item: (-item[1].created, item[0]))
 
     def winner(
-        self, key: dict[str, Any], versions: dict[str, Any], among: list[Config], *, loose: bool
-    ) -> Config | None:
+        self, key: dict[str, Any], versions: dict[str, Any], among: list[Fields], *, loose: bool
+    ) -> Fields | None:
         """The stored winner, if it is one of the kernel's present configs.
 
         With ``loose``, the newest record of other versions stands in for a missing one.

@@ -6,8 +6,8 @@ import json
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from .reading import check_size, parse_json
-from .records import FORMAT_VERSION, MAX_BYTES, Record, RecordError, from_dict, name_of
+from .reading import RecordError, check_size, parse_json
+from .records import FORMAT_VERSION, MAX_BYTES, Record, from_dict, name_of
 
 # Each format has names of its own, so no release meets, or overwrites, a later one's record.
 NAMESPACE = f"inductor-dedup-tunings-{FORMAT_VERSION}"

@@ -59,7 +59,7 @@ def _is_whole_elf(content: bytes) -> bool:
     segments, sections, *rows = _ELF_TABLES.unpack_from(content)
     segment_size, segment_count, section_size, section_count = rows
     ends = (segments + segment_size * segment_count, sections + section_size * section_count)
-    return max(ends) <= len(content)
+    return bool(max(ends) <= len(content))
 
 
 def repoint(cache: Path) -> None:

@@ -48,8 +48,8 @@ def rank() -> int | None:
     return next((int(text) for text in texts if text.isdecimal()), None)
 
 
-def gpu_kind(index: int) -> str:
-    """The kind of GPU at ``index``, whichever one of that kind it is."""
+def gpu_kind(index: int | None) -> str:
+    """The kind of GPU at ``index``, or of the current one. Tuning records are stored under it."""
     gpu = torch.cuda.get_device_properties(index)
     return f"{gpu.name}, cuda {gpu.major}{gpu.minor}, {gpu.multi_processor_count} multiprocessors"
 

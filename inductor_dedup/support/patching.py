@@ -18,6 +18,12 @@ from typing import Any
 from ..errors import UnsupportedTorchError
 from . import imports
 
+Stock = Callable[..., Any]
+"""The function of torch's or Triton's that a hook stands in for."""
+
+Wrapper = Callable[..., Any]
+"""A hook: it is called with a ``Stock`` function, and then with that function's arguments."""
+
 
 def find(path: str, *parameters: str) -> Any:
     """Look up ``"module:dotted.name"``, and check the names of its leading parameters."""
@@ -62,7 +68,7 @@ def exists(path: str) -> bool:
 class Patches(contextlib.ExitStack):
     """A group of changes to the process, which ``close()`` undoes, last first."""
 
-    def wrap(self, path: str, hook: Callable[..., Any], *parameters: str) -> None:
+    def wrap(self, path: str, hook: Wrapper, *parameters: str) -> None:
         """Send calls of the function at ``path`` to ``hook(original, *args, **kwargs)``."""
         original = find(path, *parameters)
         owner, name = _owner_and_name(path)
@@ -88,7 +94,7 @@ class Patches(contextlib.ExitStack):
 
         setattr(owner, name, installed)
 
-    def wrap_untraced(self, path: str, hook: Callable[..., Any], *parameters: str) -> None:
+    def wrap_untraced(self, path: str, hook: Wrapper, *parameters: str) -> None:
         """As ``wrap``, for a function that may run after a graph break, while Dynamo watches.
 
         It does not import Dynamo. The hook is hidden from it once the program has.

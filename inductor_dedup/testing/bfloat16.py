@@ -1,7 +1,7 @@
 """Gives Triton's interpreter real bfloat16 arithmetic.
 
 By itself it holds a bfloat16 as a uint16, and adds, multiplies and compares those bits as integers.
-It also truncates where a GPU rounds. With ``ml_dtypes``' type in its arrays, NumPy does both rightly.
+It also truncates where a GPU rounds. With ``ml_dtypes``' type, NumPy does both rightly.
 """
 
 from __future__ import annotations

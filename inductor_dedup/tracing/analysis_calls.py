@@ -12,9 +12,10 @@ import torch
 import triton
 from triton.runtime.autotuner import Autotuner
 
-from ..fingerprint import Analysis, describe, scalar_class, source_of
+from ..fingerprint import describe, scalar_class, source_of
 from ..support.patching import Patches, exists, find
 from ..support.scoping import scoped
+from ..values.identities import Analysis
 from .declarations import jit_function
 
 _MODULE = "torch._higher_order_ops.triton_kernel_wrap"

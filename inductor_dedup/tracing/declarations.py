@@ -15,9 +15,10 @@ from typing import Any
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from ..fingerprint import Declaration
-from ..support.faults import CatchFaults
+from ..fingerprint import source_of
+from ..reporting.faults import CatchFaults
 from ..support.scoping import scoped
+from ..values.identities import Declaration, digest
 
 # Facts about objects that torch's side table keeps alive, so a reset does not clear them.
 _rebuilt: weakref.WeakKeyDictionary[Any, Declaration] = weakref.WeakKeyDictionary()
@@ -52,3 +53,14 @@ def tracing(variable: Any, catch_faults: CatchFaults) -> AbstractContextManager[
             elif kernel not in _authored and jit_function(kernel) is jit_function(outer):
                 _rebuilt[kernel] = declaration_of(outer)
     return scoped(_tracing, kernel)
+
+
+def kernel_facts(kernels: list[Any], *, authored: bool = False) -> list[str]:
+    """For each kernel, what our output depends on and stock leaves out of its keys."""
+    facts = {}
+    for kernel in {id(kernel): kernel for kernel in kernels}.values():
+        source = source_of(jit_function(kernel))
+        declared = declaration_of(kernel, authored=authored)
+        configs = [each.all_kwargs() for each in getattr(kernel, "configs", ())]  # in order
+        facts[id(kernel)] = digest((source.unique_because or source.digest, declared, configs))
+    return [facts[id(kernel)] for kernel in kernels]

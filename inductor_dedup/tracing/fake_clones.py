@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..support.faults import CatchFaults
+from ..reporting.faults import CatchFaults
 from ..support.patching import Patches, exists, find
 
 _CLONE = "torch._higher_order_ops.triton_kernel_wrap:clone_preserve_strides"

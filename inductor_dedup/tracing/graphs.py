@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import torch
 from triton.runtime.jit import KernelInterface
 
+from ..support.origins import closure_of, is_users
 from ..support.patching import find
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
@@ -18,7 +17,6 @@ _LAUNCHES = [find(f"{_HOPS}:triton_kernel_wrapper_{kind}") for kind in ("mutatio
 _SIDE_TABLE = find(f"{_HOPS}:kernel_side_table")
 _TRITON_OPS = find("torch._library.triton:triton_ops_to_kernels")
 _DEFINITIONS = find("torch._library.custom_ops:OPDEFS")
-_LIBRARIES = {"torch", "triton", "numpy", *sys.stdlib_module_names}
 
 
 def nodes_of(gm: Any) -> Iterator[Any]:
@@ -40,15 +38,10 @@ def code_names(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(name for inner in nested for name in code_names(inner))]
 
 
-def is_users(module: object) -> bool:
-    """Whether the module of that name is outside torch, Triton, NumPy and the standard library."""
-    return str(module).partition(".")[0] not in _LIBRARIES
-
-
 def _named_by(function: types.FunctionType) -> list[Any]:
     """What a function's names could stand for, through any chain of the user's modules."""
     names = list(dict.fromkeys(code_names(function.__code__)))
-    found = [*inspect.getclosurevars(function).nonlocals.values()]
+    found = [*closure_of(function).values()]
     found += map(function.__globals__.get, names)
     opened = set()
     for value in found:  # which grows, by each module once

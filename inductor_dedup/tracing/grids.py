@@ -1,4 +1,4 @@
-"""Cuts Dynamo's tracing of grid functions, and of the ``triton.cdiv`` in and around them.
+"""The ``grids`` stage: cuts Dynamo's tracing of a launch's grid function, once for each config.
 
 Why it is safe: Dynamo traces the first call, so that it installs the guards it always would.
 Further calls are computed only from values that those guards already cover.
@@ -12,7 +12,7 @@ import dis
 import functools
 import types
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any
 
 import sympy
@@ -22,9 +22,9 @@ from ..context import Context
 from ..support.memo import Memo
 from ..support.patching import Patches, find
 from ..support.scoping import scoped
+from .cdiv import HELPERS, NotPlainError, plain
 
 _VARIABLES = "torch._dynamo.variables"
-_HELPERS = {name: getattr(triton, name) for name in ("cdiv", "next_power_of_2")}
 # Empty until a launch's first config is traced; then its function, or None to trace them all.
 _functions: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("functions")
 
@@ -34,46 +34,6 @@ _STRAIGHT_LINE = (
     *("LOAD_METHOD", "STORE_FAST", "BINARY_", "INPLACE_", "UNARY_", "BUILD_TUPLE", "RETURN_"),
     *("CALL", "PRECALL", "PUSH_NULL", "RESUME", "COPY_FREE_VARS", "NOP", "EXTENDED_ARG"),
 )
-
-
-class _NotPlainError(Exception):
-    """The computation needs something other than Python integers."""
-
-
-def _is_plain(value: Any) -> bool:
-    return type(value) is int or (type(value) is tuple and all(type(v) is int for v in value))
-
-
-def _plain(value: Any) -> Any:
-    """The integer, or tuple of them, that Dynamo knows ``value`` to be."""
-    if hasattr(value, "realize"):
-        value = value.realize()
-        if not value.is_python_constant():
-            raise _NotPlainError
-        value = value.as_python_constant()
-    if not _is_plain(value):
-        raise _NotPlainError
-    return value
-
-
-def fold_helpers(context: Context, patches: Patches) -> None:
-    """The ``cdiv`` stage: compute ``cdiv`` and ``next_power_of_2`` of constants without tracing."""
-    constant, enabled = find(f"{_VARIABLES}:ConstantVariable.create"), context.enabled
-
-    def call(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        helper: Any = getattr(variable, "value", None)
-        if any(helper is known for known in _HELPERS.values()) and not kwargs and enabled():
-            with context.faults.catching("cdiv"):
-                traced = vars(tx.output).setdefault("_inductor_dedup_traced", set())
-                if variable.source in traced:
-                    # Else it is symbolic, or the user's error, which Dynamo reports.
-                    with suppress(_NotPlainError, ArithmeticError, TypeError):
-                        return constant(_plain(helper(*map(_plain, args))))
-                traced.add(variable.source)
-        return original(variable, tx, args, kwargs)
-
-    path = f"{_VARIABLES}:UserDefinedObjectVariable.call_function"
-    patches.wrap(path, call, "self", "tx", "args", "kwargs")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -91,10 +51,10 @@ def _globals_read(code: types.CodeType) -> tuple[str, ...] | None:
 def _pure(value: Any) -> Any:
     """``value`` if it can only do arithmetic."""
     if value is triton:
-        return types.SimpleNamespace(**{name: _pure(getattr(triton, name)) for name in _HELPERS})
-    if any(value is known for known in (*_HELPERS.values(), min, max)):
+        return types.SimpleNamespace(**{name: _pure(getattr(triton, name)) for name in HELPERS})
+    if any(value is known for known in (*HELPERS.values(), min, max)):
         return value
-    raise _NotPlainError
+    raise NotPlainError
 
 
 class _Meta:
@@ -104,28 +64,26 @@ class _Meta:
         self._meta = meta
 
     def __getitem__(self, name: str) -> Any:
-        return _plain(self._meta[name])
+        return plain(self._meta[name])
 
 
 def _as_python(grid: Any, tx: Any) -> Callable[[_Meta], Any]:
     """A Python function that equals the function Dynamo is tracing, if that is simple enough."""
     if not hasattr(grid, "get_code"):
-        raise _NotPlainError
+        raise NotPlainError
     code, scope = grid.get_code(), grid.get_globals()
     names = _globals_read(code)
     cells = getattr(getattr(grid, "closure", None), "items", ())
     if names is None or len(cells) != len(code.co_freevars):
-        raise _NotPlainError
+        raise NotPlainError
     pure = {name: _pure(scope.get(name, getattr(builtins, name, None))) for name in names}
-    closure = tuple(
-        types.CellType(_plain(tx.output.side_effects.load_cell(cell))) for cell in cells
-    )
+    closure = tuple(types.CellType(plain(tx.output.side_effects.load_cell(cell))) for cell in cells)
     return types.FunctionType(code, pure, closure=closure)
 
 
 def _evaluate(function: Any, meta: dict[str, Any]) -> Any:
     try:
-        return _plain(function(_Meta(meta)))
+        return plain(function(_Meta(meta)))
     except Exception:  # not plain, or the user's error, which Dynamo reports
         return None
 
@@ -133,8 +91,8 @@ def _evaluate(function: Any, meta: dict[str, Any]) -> Any:
 def _equivalent(grid: Any, meta: dict[str, Any], tx: Any, traced: Any) -> Any:
     """A Python function that gives what Dynamo has just traced, or None."""
     try:
-        expected, function = _plain(traced), _as_python(grid.realize(), tx)
-    except _NotPlainError:
+        expected, function = plain(traced), _as_python(grid.realize(), tx)
+    except NotPlainError:
         return None
     return function if _evaluate(function, meta) == expected else None
 

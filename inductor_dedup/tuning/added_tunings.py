@@ -17,17 +17,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..codegen.kernel_text import path_of
-from ..fingerprint import Fields
-from ..store.records import label
 from ..support.patching import find_function
+from ..values.configs import Fields, label
+from ..values.inductor_names import cache_path, path_of
 
-_get_path = find_function("torch._inductor.codecache:get_path")
 _create_cache = find_function("torch._inductor.runtime.autotune_cache:AutotuneCache.create")
 
 
 def _marker(text_digest: str) -> Path:
-    return Path(_get_path(f"c{text_digest}", "tuned")[2])
+    return Path(cache_path(f"c{text_digest}", "tuned")[2])
 
 
 def note_tuned(text_digest: str, winner: Fields = ()) -> None:
@@ -50,7 +48,8 @@ def stocks_winner(text_digest: str, configs: Sequence[Fields]) -> Fields:
     return next((config for config in configs if label(config).encode() == noted), configs[0])
 
 
-def stock_has_tuned(source: str) -> bool:
-    """Whether a run without us has left a winner for this text."""
+def note_if_stock_has_tuned(text_digest: str, source: str) -> None:
+    """A run without us may have left a winner for this text, and so have tuned it."""
     cache = _create_cache({"autotune_remote_cache": False}, path_of(source), "")
-    return os.path.exists(cache.local_cache[1])
+    if os.path.exists(cache.local_cache[1]):
+        note_tuned(text_digest)

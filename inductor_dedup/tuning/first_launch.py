@@ -1,8 +1,4 @@
-"""Inductor's autotuner at a user kernel's first launch, when it benchmarks the configs.
-
-Importing this file does not import Inductor, because the ``timing`` stage also serves programs
-that compile nothing.
-"""
+"""Inductor's autotuner at a user kernel's first launch, when it benchmarks the configs."""
 
 from __future__ import annotations
 
@@ -16,19 +12,16 @@ from typing import Any, Protocol
 from torch._C import DisableTorchFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..codegen import text_edits
-from ..context import Context
-from ..fingerprint import Fields
 from ..reporting import progress
+from ..reporting.faults import CatchFaults
 from ..reporting.observer import Observer
-from ..store.records import scalars_of
-from ..support.faults import CatchFaults
 from ..support.patching import Patches
 from ..support.scoping import scoped
-from . import gpu_state, race
+from ..values import text_edits
+from ..values.configs import Fields, config_fields, scalars_of
+from ..values.inductor_names import AUTOTUNER, config_identity
+from . import added_tunings, gpu_state, timing
 
-HEURISTICS = "torch._inductor.runtime.triton_heuristics"
-AUTOTUNER = f"{HEURISTICS}:CachingAutotuner"
 _BENCHMARK = "torch._inductor.runtime.benchmarking:benchmarker.benchmark_gpu"
 _length: contextvars.ContextVar[int | None] = contextvars.ContextVar("length", default=None)
 
@@ -63,7 +56,7 @@ class FirstLaunch:
     @property
     def declared(self) -> list[Fields]:
         """All of the kernel's configs."""
-        return [text_edits.config_fields(grid["config"]) for grid in self.meta["precomputed_grids"]]
+        return [config_fields(grid["config"]) for grid in self.meta["precomputed_grids"]]
 
     def benchmark_briefly(self) -> dict[Launcher, float]:
         """As ``benchmark``, but each time that stock asks for comes from one race between them."""
@@ -80,9 +73,9 @@ class FirstLaunch:
         def times() -> dict[Launcher, float]:
             first = {}
             for launcher in launchers:
-                first[launcher] = measure(launcher, race.FIRST_MILLISECONDS)
+                first[launcher] = measure(launcher, timing.FIRST_MILLISECONDS)
                 progress.advance()
-            return race.settle(first, measure)
+            return timing.settle(first, measure)
 
         # This hides the class's method, for this autotuner alone.
         self.autotuner.bench = lambda launcher, /, *args, **kwargs: times()[launcher]
@@ -113,13 +106,9 @@ def without_torch_modes() -> Iterator[None]:
         yield
 
 
-def allow_brief_benchmarks(context: Context, patches: Patches) -> None:
-    """The ``timing`` stage, which is only a switch: both kinds of tuning ask whether it is on."""
-
-
 def _benchmark_gpu(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Shortens the benchmarks that ``benchmark_briefly`` asks for, and no others."""
-    if (length := _length.get()) is not None and length < race.ROUNDS[-1].milliseconds:
+    if (length := _length.get()) is not None and length < timing.ROUNDS[-1].milliseconds:
         # Each of Inductor's benchmarkers takes some of these, and ignores the others.
         kwargs.update(rep=length, warmup=1, max_benchmark_duration=length)
         kwargs.update(memory_warmup_iters=10, benchmark_iters=5 * length)
@@ -136,8 +125,6 @@ def intercept(
 
     ``report`` hears of its binaries once such a kernel is loaded, and again once it is tuned.
     """
-    from . import added_tunings  # these two import Inductor
-    from .choice import config_identity
 
     can_be_brief = False
     with catch_faults():

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch._prims_common import compute_required_storage_length
 from torch.utils._pytree import tree_leaves
+
+from ..support.tensors import memory_of
 
 
 def is_capturing() -> bool:
@@ -23,17 +24,11 @@ def is_capturing() -> bool:
         return False
 
 
-def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Everything from a tensor's first element to its last, which can be copied at any strides."""
-    length = compute_required_storage_length(tensor.shape, tensor.stride(), 0)
-    return tensor.detach().as_strided((length,), (1,))
-
-
 @contextlib.contextmanager
 def kept(arguments: Iterable[Any]) -> Iterator[None]:
     """Afterwards, the tensors among a kernel's ``arguments`` hold what they did before."""
     tensors = (getattr(value, "base", value) for value in tree_leaves(list(arguments)))  # TMA's too
-    spans = [_memory_of(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
+    spans = [memory_of(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
     copies = [span.to("cpu", copy=True) for span in spans]  # which take no GPU memory
     try:
         yield

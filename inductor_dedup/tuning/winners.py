@@ -14,15 +14,16 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from ..context import Context
-from ..fingerprint import Fields
 from ..store import recipes
+from ..store.reading import RecordError
 from ..store.recipes import Recipe
-from ..store.records import Record, RecordError, Store, config_meant, label, read
+from ..store.records import Record, Store, config_meant, read
 from ..store.remote import NAMESPACE, RemoteStore
 from ..store.tree import Tree
 from ..support import inductor_config, machine
 from ..support.memo import Memo
-from . import modes, search
+from ..values.configs import Fields, label
+from . import search
 from .redis_client import RedisClient
 
 
@@ -61,7 +62,7 @@ class Winners:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._skipped = context.faults.skipped_file
-        self._mode = modes.mode_of(context.settings)
+        self._mode = context.settings.record_mode
         self._since = time.time()
         self._known: Memo[Fields] = context.memo()
         self._by_kernel: Memo[dict[str, list[Record]]] = context.memo()  # of each store, by name

@@ -16,10 +16,10 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 import inductor_dedup
 from inductor_dedup import FallbackWarning, UnsupportedTorchError
 from inductor_dedup.building import inductor_pool
-from inductor_dedup.codegen import sites, text_edits
 from inductor_dedup.store import records
 from inductor_dedup.support import machine
-from inductor_dedup.tracing import analysis_calls, graphs, grids
+from inductor_dedup.tracing import analysis_calls, graphs, grids, sites
+from inductor_dedup.values import text_edits
 
 
 @pytest.fixture

@@ -20,12 +20,12 @@ from torch._inductor.compile_worker.subproc_pool import SubprocPool
 
 import inductor_dedup
 from inductor_dedup.building import inductor_pool
-from inductor_dedup.codegen.definer import Definer
-from inductor_dedup.codegen.kernel_text import KernelText
+from inductor_dedup.codegen.define import Definer
 from inductor_dedup.store import locks, triton_cache
 from inductor_dedup.store.records import Store
 from inductor_dedup.store.tree import Tree
 from inductor_dedup.tuning import first_launch
+from inductor_dedup.values.kernel_text import KernelText
 
 PACKAGE = str(ROOT / "inductor_dedup")
 

@@ -12,7 +12,7 @@ from triton.backends.nvidia.driver import CudaDriver
 
 import inductor_dedup
 from inductor_dedup import SettingsError, testing
-from inductor_dedup.tuning import race
+from inductor_dedup.tuning import timing
 
 
 def run_compiled(kernel, x, timing):
@@ -58,7 +58,7 @@ def test_a_first_timing_is_short(run, device, monkeypatch):
 
     (fn if run is run_eagerly else torch.compile(fn))(x)
     inductor_dedup.uninstall()
-    assert lengths == [race.FIRST_MILLISECONDS] * 3
+    assert lengths == [timing.FIRST_MILLISECONDS] * 3
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_wrapper_of_tritons_benchmark_is_brief_unless_it_names_a_length(
 
 def test_a_leader_that_was_lucky_loses_to_one_that_was_dropped():
     true = {"lucky": 2.0, "also lucky": 2.0, "steady": 1.5, "broken": math.inf}
-    times = race.settle({**true, "lucky": 1.0, "also lucky": 1.1}, lambda config, _: true[config])
+    times = timing.settle({**true, "lucky": 1.0, "also lucky": 1.1}, lambda config, _: true[config])
     assert times == true
 
 

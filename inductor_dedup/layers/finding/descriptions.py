@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from ...caches.keys import kernel_facts
 from ...fingerprint import IndescribableError, describe, source_of
 from ...support.patching import find
-from ...tracing.declarations import jit_function
+from ...tracing.declarations import jit_function, kernel_facts
 from . import roles
 from .roles import Role
 

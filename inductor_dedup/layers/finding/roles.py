@@ -14,8 +14,8 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from ...mends.views.bases import certainly, is_dense, span
 from ...support.patching import find
+from ...support.tensors import certainly, is_dense, span
 
 
 class Role(enum.Enum):

@@ -16,7 +16,6 @@ import io
 import logging
 import numbers
 import pathlib
-import sys
 import textwrap
 import types
 from collections.abc import Collection
@@ -25,7 +24,7 @@ from typing import Any
 import triton
 from triton.runtime.jit import KernelInterface
 
-from ...fingerprint.values import in_triton
+from ...support.origins import closure_of, in_triton, is_library, is_standard, package_of
 
 _UNKNOWN = object()
 _CONTAINERS = (dict, list, set)
@@ -73,18 +72,14 @@ def definition_of(function: types.FunctionType) -> Any:
     return _parsed(function.__code__, function.__code__.co_filename)
 
 
-def _is_standard(module: object) -> bool:
-    return str(module).partition(".")[0] in sys.stdlib_module_names
-
-
 def _is_harmless_library_call(callee: Any) -> bool:
     module = str(getattr(callee, "__module__", None))
     name = getattr(callee, "__name__", "")
     if any(callee is each for each in _OPAQUE_BUILTINS) or module in _OPAQUE_MODULES:
         return False
-    if module.partition(".")[0] == "torch":
+    if package_of(module) == "torch":
         return name.startswith(("is_", "get_", "current_"))
-    return _is_standard(module) or (in_triton(module) and not name.startswith("set_"))
+    return is_standard(module) or (in_triton(module) and not name.startswith("set_"))
 
 
 class Effects:
@@ -120,13 +115,12 @@ class Effects:
         for name in ("__post_init__",) if is_generated else ("__new__", "__init__"):
             if inspect.isfunction(method := getattr(kind, name, None)):
                 self.check_callable(method)
-        if kind.__module__.partition(".")[0] == "torch":
+        if package_of(kind.__module__) == "torch":
             raise DoubtError(f"it makes a `{kind.__name__}`")
 
 
 def _is_library_code(function: types.FunctionType) -> bool:
-    home = str(function.__globals__.get("__name__"))
-    return _is_standard(home) or in_triton(home) or home.partition(".")[0] == "torch"
+    return is_library(function.__globals__.get("__name__"))
 
 
 class _Function:
@@ -172,10 +166,8 @@ class _Function:
             return self._function.__name__ == "__init__" and ast.unparse(node.value) == "self"
         if isinstance(node, ast.Attribute) and node.attr.endswith("_"):  # as in-place methods do
             return node.attr in ("__name__", "__qualname__", "__module__", "__class__")
-        if isinstance(node, (ast.Name, ast.Attribute)):
-            if inspect.isfunction(found := self._resolve(node)):  # it may be handed to `map`, say
-                is_method = self._is_kernel(getattr(node, "value", None))
-                return self._allows_reference(found, is_method)
+        if inspect.isfunction(found := self._resolve(node)):  # it may be handed to `map`, say
+            return self._allows_reference(found, self._is_kernel(getattr(node, "value", None)))
         return True
 
     def _allows_reference(self, function: types.FunctionType, is_method: bool) -> bool:
@@ -240,9 +232,8 @@ class _Function:
         elif self._is_kernel(node):
             return self._effects.kernel
         elif isinstance(node, ast.Name) and node.id not in self._locals:
-            cells = self._function.__closure__ or ()
-            if node.id in (free := self._function.__code__.co_freevars):
-                return cells[free.index(node.id)].cell_contents
+            if node.id in self._function.__code__.co_freevars:
+                return closure_of(self._function).get(node.id, _UNKNOWN)
             return self._function.__globals__.get(node.id, getattr(builtins, node.id, _UNKNOWN))
         return _UNKNOWN
 

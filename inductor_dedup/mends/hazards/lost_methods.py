@@ -10,10 +10,10 @@ from __future__ import annotations
 from contextlib import suppress
 
 from ...fingerprint import source_of
+from ...support.origins import is_library
 from ...tracing.declarations import jit_function
 from ...tracing.launch import TracedLaunch
 from ..names.module_text import Namespace, UnwritableError
-from ..names.scopes import is_library
 
 # These have done their work before the launch, or only make text.
 _HARMLESS = {"__init__", "__new__", "__post_init__", "__repr__", "__hash__", "_missing_"}

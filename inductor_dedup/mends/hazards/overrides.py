@@ -14,7 +14,7 @@ from typing import Any
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, KernelInterface
 
-from ...fingerprint.values import in_triton
+from ...support.origins import in_triton
 from .effects import DoubtError, Effects, definition_of
 
 _CONFIG_OPTIONS = {"num_warps", "num_stages", "num_ctas", "maxnreg"}

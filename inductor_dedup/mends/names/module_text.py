@@ -22,7 +22,8 @@ import torch
 import triton.language as tl
 from triton.runtime.jit import ConstexprFunction, JITCallable, JITFunction
 
-from .scopes import is_library, is_users_module, parameters_of, parse, reads_of
+from ...support.origins import is_library
+from .scopes import is_users_module, parameters_of, parse, reads_of
 
 Constants = Mapping[str, Mapping[str, Any]]
 """For each constexpr parameter, the values that it stands for by the token that it is given."""

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ast
-import contextlib
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...fingerprint.source import dotted_names
+from ...support.origins import closure_of, is_library
 
 
 class Read(NamedTuple):
@@ -18,12 +17,6 @@ class Read(NamedTuple):
     name: str
     value: Any
     attributes: tuple[str, ...]
-
-
-def is_library(module: object) -> bool:
-    """Whether ``module`` names a module that any process which runs the kernel can import."""
-    package = module.partition(".")[0] if isinstance(module, str) else None
-    return package in ("triton", "torch") or package in sys.stdlib_module_names
 
 
 def is_users_module(value: Any) -> bool:
@@ -41,20 +34,15 @@ def parameters_of(definition: ast.FunctionDef) -> list[ast.arg]:
     return [node for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
 
 
-def _scope_of(function: Any) -> dict[str, Any]:
-    scope = dict(function.fn.__globals__)
-    for name, cell in zip(function.fn.__code__.co_freevars, function.fn.__closure__ or ()):  # noqa: B905
-        with contextlib.suppress(ValueError):  # not assigned yet
-            scope[name] = cell.cell_contents
-    return scope
-
-
 def reads_of(function: Any, definition: ast.FunctionDef) -> Iterator[Read]:
     """The globals and closure variables that the body of ``definition`` reads.
 
     A name that it also assigns counts only if Triton would fall back to the global before that.
     """
-    scope, parameters = _scope_of(function), {each.arg for each in parameters_of(definition)}
+    scope, parameters = (
+        function.fn.__globals__ | closure_of(function.fn),
+        {each.arg for each in parameters_of(definition)},
+    )
     nodes = (node for node in ast.walk(definition) if isinstance(node, ast.Name))
     assigned = {node.id for node in nodes if isinstance(node.ctx, ast.Store)}
     dotted = (name for statement in definition.body for name in dotted_names(statement))

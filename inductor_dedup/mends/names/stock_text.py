@@ -10,11 +10,11 @@ from typing import Any
 
 from triton.runtime.jit import JITCallable
 
-from ...support.patching import exists, find
+from ...support.patching import find
+from ...tracing.kernel_source import common_imports
 from .module_text import UnwritableError, token_for
 from .scopes import parse, reads_of
 
-_IMPORTS = "torch._inductor.codegen.triton:{}gen_common_triton_imports"
 _ABSENT = object()
 
 
@@ -28,9 +28,8 @@ def escapes_backslashes() -> bool:
 @functools.cache
 def imported() -> dict[str, Any]:
     """What Inductor's imports at the top of each kernel's module bind."""
-    in_class = _IMPORTS.format("TritonKernel.")
     scope: dict[str, Any] = {}
-    exec(find(in_class if exists(in_class) else _IMPORTS.format(""))(), scope)
+    exec(common_imports(), scope)
     del scope["__builtins__"]
     return scope
 

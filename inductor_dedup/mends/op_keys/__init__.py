@@ -19,12 +19,13 @@ from typing import Any, NamedTuple
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from ...caches.keys import kernel_facts
 from ...context import Context
-from ...fingerprint import IndescribableError, describe, digest, source_of
+from ...fingerprint import IndescribableError, describe, source_of
 from ...support.patching import Patches, find, find_function
-from ...tracing.declarations import jit_function
+from ...tracing.declarations import jit_function, kernel_facts
 from ...tracing.graphs import nodes_of, op_definition, triton_op_name
+from ...tracing.kernel_source import source_with_helpers
+from ...values.identities import digest
 from .reach import Reach, TooLargeError, body_of
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
@@ -35,9 +36,6 @@ _COVERAGE = "_inductor_dedup_coverage"  # of a TracingContext
 
 _current_node = find("torch._dynamo.utils:get_current_node")
 _current_compile = find("torch._guards:TracingContext.try_get")
-_text_of = find_function(
-    "torch._inductor.codegen.wrapper:user_defined_triton_kernel_transitive_closure_source_code"
-)
 
 
 @dataclass
@@ -55,7 +53,7 @@ class _Found(NamedTuple):
 
 def _fingerprint(kernel: Any) -> str:
     function = jit_function(kernel)
-    text = _text_of(function) if source_of(function).unique_because else ""
+    text = source_with_helpers(function) if source_of(function).unique_because else ""
     return digest((kernel_facts([kernel], authored=True), text))
 
 

@@ -12,8 +12,9 @@ from typing import Any
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from ...fingerprint import IndescribableError, describe
+from ...support.origins import closure_of, is_users
 from ...support.patching import find
-from ...tracing.graphs import code_names, is_users, op_definition
+from ...tracing.graphs import code_names, op_definition
 
 _LIMIT = 20_000  # values; a walk that needs more has strayed into a whole library
 _DEFINITIONS = find("torch._library.custom_ops:OPDEFS")
@@ -30,7 +31,7 @@ class TooLargeError(Exception):
 
 def body_of(definition: Any) -> Any:
     """The function that was given to ``triton_op``, which torch keeps only in a closure."""
-    return inspect.getclosurevars(definition._init_fn).nonlocals.get("fn")
+    return closure_of(definition._init_fn).get("fn")
 
 
 def _code_text(code: types.CodeType) -> str:
@@ -42,12 +43,6 @@ def _code_text(code: types.CodeType) -> str:
         return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
 
     return repr((code.co_code, code.co_names, [constant(each) for each in code.co_consts]))
-
-
-def _cell_contents(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # not assigned yet
-            yield cell.cell_contents
 
 
 class Reach:
@@ -140,7 +135,12 @@ class Reach:
         self.facts.append(_code_text(function.__code__))
         scope = function.__globals__
         named = [scope[name] for name in names if name in scope]
-        return [*named, *_cell_contents(function), function.__defaults__, function.__kwdefaults__]
+        return [
+            *named,
+            *closure_of(function).values(),
+            function.__defaults__,
+            function.__kwdefaults__,
+        ]
 
     def _open_data(self, value: Any) -> list[Any]:
         kind = type(value)

@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING
 
 from ...context import Context
 from ...support.patching import Patches
+from ...tracing.sites import Site
 from . import analysis, signatures
-
-if TYPE_CHECKING:
-    from ...codegen.sites import Site
 
 
 def attach(context: Context, patches: Patches) -> Callable[[Site], AbstractContextManager[None]]:

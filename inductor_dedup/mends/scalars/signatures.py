@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sympy
 
@@ -17,9 +17,7 @@ from ...context import Context
 from ...support import inductor_config
 from ...support.patching import Patches, find
 from ...support.scoping import scoped
-
-if TYPE_CHECKING:
-    from ...codegen.sites import Site
+from ...tracing.sites import Site
 
 _IN_CPP = ("i32", "i64", "fp32")  # all that a C++ wrapper can pass
 _IN_PYTHON = (*_IN_CPP, "u32", "u64", "fp64")

@@ -20,13 +20,11 @@ import torch
 from ...context import Context
 from ...support.patching import Patches, find
 from ...support.scoping import scoped
+from ...support.tensors import certainly, is_dense, same_layout, span, storage_of
 from ...tracing.declarations import jit_function
 from . import compiles
 from .compiles import VIEWS, OverlapError, or_eager
-from .memory import certainly as certainly
-from .memory import is_dense as is_dense
-from .memory import may_overlap, place_of, same_layout, storage_of
-from .memory import span as span
+from .memory import may_overlap, place_of
 from .roots import origins
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"

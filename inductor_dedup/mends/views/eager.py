@@ -15,9 +15,9 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from ...context import Context
 from ...support.patching import Patches, find
+from ...support.tensors import memory_of
 from ...tracing import graphs
 from .compiles import VIEWS, CannotCompileError, OverlapError, StageError
-from .memory import span
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _functional = find(f"{_HOPS}:triton_kernel_wrapper_functional")
@@ -45,8 +45,7 @@ def tell(context: Context, refusal: CannotCompileError) -> None:
 
 
 def _copy_with_gaps(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.as_strided([span(tensor) if tensor.numel() else 0], [1])
-    return flat.clone().as_strided(tensor.shape, tensor.stride())
+    return memory_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def _launch_on_copies(call: dict[str, Any]) -> dict[str, torch.Tensor]:

@@ -82,7 +82,7 @@ def add_guard(output: Any, arguments: Sequence[Any], frame: Frame) -> None:
         for guard in output.guards
         if guard.create_fn_name() == "TENSOR_MATCH"
     }
-    names = []
+    names: list[str] = []
     real = []
     fake = []
     written = []

@@ -64,7 +64,7 @@ def arrangement(tensors: Sequence[torch.Tensor], written: Iterable[int]) -> list
 
 def _flattened(inputs: Sequence[Any], infos: Sequence[Any]) -> tuple[list[torch.Tensor], list[int]]:
     """The plain tensors among AOTAutograd's inputs, and the positions of those that it writes."""
-    tensors = []
+    tensors: list[torch.Tensor] = []
     written = []
     for value, info in zip(inputs, infos, strict=True):
         for _, tensor in plain_tensors(value):

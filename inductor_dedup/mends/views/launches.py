@@ -20,8 +20,8 @@ from torch.fx import Node
 
 from ...context import Context
 from ...support.patching import Patches, exists, find, find_function
+from ...support.tensors import is_dense
 from .compiles import VIEWS, or_eager
-from .memory import is_dense
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _PASSES = "torch._inductor.fx_passes"

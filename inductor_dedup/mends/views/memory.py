@@ -8,48 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ...support.patching import find
+from ...support.tensors import certainly, storage_of
 
 _SHAPES = "torch.fx.experimental.symbolic_shapes"
-_known_true = find(f"{_SHAPES}:statically_known_true")
-_all_equal = find(f"{_SHAPES}:sym_eq")
 _DependsOnData = find(f"{_SHAPES}:GuardOnDataDependentSymNode")
 _is_wrapper = find("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
 _SEARCH_LIMIT = 10_000  # steps; slices of one tensor take a few for each dimension
-
-
-def certainly(condition: Any) -> bool:
-    """True only if it holds for all sizes, so that asking adds no guard."""
-    return bool(_known_true(condition))
-
-
-def span(tensor: torch.Tensor) -> Any:
-    """The number of elements from a tensor's first to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps)
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether ``tensor`` certainly has no gaps, and no two elements in one place."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    left = [step for step in steps if not certainly(step[0] == 1)]
-    filled = 1
-    while left:
-        fitting = [i for i, (_, stride) in enumerate(left) if certainly(stride == filled)]
-        if not fitting:
-            return False
-        filled *= left.pop(fitting[0])[0]
-    return True
-
-
-def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two tensors certainly have the same sizes, strides and offset."""
-    layouts = ((tuple(t.shape), t.stride(), t.storage_offset()) for t in (a, b))
-    return certainly(_all_equal(*layouts))
-
-
-def storage_of(tensor: torch.Tensor) -> int:
-    """A number that is equal for a tensor and its views, real or fake."""
-    return int(tensor.untyped_storage()._cdata)
 
 
 def plain_tensors(value: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:

@@ -12,8 +12,8 @@ import torch
 
 from ...context import Context
 from ...support.patching import Patches
+from ...support.tensors import storage_of
 from . import compiles
-from .memory import storage_of
 
 _ROOTS = "_inductor_dedup_roots"  # of a functionalization mode, with which they are freed
 

@@ -14,16 +14,17 @@ from ...building.eager import Binaries, EagerBuilds
 from ...building.recipes import recipe_of
 from ...context import Context
 from ...errors import MissingRecordError
-from ...fingerprint import Fields, Source
 from ...fingerprint.launches import eager_tuning_key
 from ...mends import autotuner as autotuner_mends
 from ...reporting import progress
 from ...store import triton_cache
-from ...store.records import label
 from ...support import inductor_config, machine
 from ...support.memo import Memo
 from ...support.patching import Patches
-from .. import gpu_state, modes, race, redis_client, search
+from ...values import record_modes
+from ...values.configs import Fields, label
+from ...values.identities import Source
+from .. import gpu_state, redis_client, search, timing
 from ..winners import Contest, Timing, Winners
 from .calls import AutotunerCalls
 from .launch import EagerTuning, LeaveToStockError, Timings, UsersError
@@ -31,8 +32,8 @@ from .launch import EagerTuning, LeaveToStockError, Timings, UsersError
 Outcome = tuple[Fields | None, Timings]  # a winner, if we name one
 
 
-def _median(timing: Any) -> float:
-    return float(timing[0] if isinstance(timing, (list, tuple)) else timing)
+def _median(measured: Any) -> float:
+    return float(measured[0] if isinstance(measured, (list, tuple)) else measured)
 
 
 def _favouring(winner: Fields, timings: Timings) -> Timings:
@@ -49,8 +50,8 @@ class EagerTuner:
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context = context
         self._settings = context.settings
-        self._mode = modes.mode_of(context.settings)
-        self._report = context.attached.report
+        self._mode = context.settings.record_mode
+        self._report = context.observer
         self._winners = context.shared(Winners)
         self._builds = EagerBuilds(context, patches, self._note_untuned)
         # By source: the tunings that chose its winners. They only say where a recipe belongs.
@@ -126,11 +127,11 @@ class EagerTuner:
     def _note_winner(
         self, source: Source, contest: Contest | None, binaries: Binaries, winner: Fields | None
     ) -> None:
-        self._report.note_tuned(source, binaries, winner)
+        self._report.note_tuned(source, binaries.by_config(), winner)
         if contest and winner:
             chosen = self._chosen.get(source) or {}
             self._chosen.put(source, {**chosen, label(winner): (contest, winner)})
-            if kernel := binaries.compiled.get(binaries.hashes.get(winner, "")):
+            if kernel := binaries.by_config().get(winner):
                 self._winners.keep_recipe(
                     contest, kernel.hash, partial(recipe_of, kernel, label(winner))
                 )
@@ -210,12 +211,12 @@ class EagerTuner:
                 arrivals = self._builds.as_built(binaries, batch)
                 # A full benchmark runs in stock's order, on a machine that is no longer building.
                 for config in arrivals if brief else sorted(arrivals, key=configs.index):
-                    times[config] = measure(config, race.FIRST_MILLISECONDS if brief else None)
+                    times[config] = measure(config, timing.FIRST_MILLISECONDS if brief else None)
                     progress.advance()
         self._context.ledger.avoid("configs", len(configs) - len(times))
         times = {config: times[config] for config in configs if config in times}
         brief = brief and tuning.can_be_brief
-        times = race.settle(times, measure) if brief else times
+        times = timing.settle(times, measure) if brief else times
         winner = min(times, key=times.__getitem__ if brief else timings.__getitem__)
         if contest and times[winner] < math.inf:
             folders = {c: triton_cache.folder_name(binaries.hashes[c]) for c in times}

@@ -18,9 +18,9 @@ from triton import knobs
 from triton.runtime.autotuner import Autotuner, Config
 
 from ...context import Context
-from ...fingerprint import Fields
 from ...mends.autotuner import stored_winners, trials
 from ...support.patching import Patches, find
+from ...values.configs import Fields, eager_identity
 from .. import gpu_state
 from . import launch, loops
 from .launch import EagerTuning, Timings
@@ -38,7 +38,7 @@ def _timing_of(config: Config, timings: Timings) -> Any:
     """Infinite for a config that has none, in a form that stock can compare with the others."""
     other = next(iter(timings.values()))
     never = type(other)([math.inf] * 3) if isinstance(other, (list, tuple)) else math.inf
-    return timings.get(launch.identity(config), never)
+    return timings.get(eager_identity(config), never)
 
 
 class AutotunerCalls:
@@ -83,7 +83,7 @@ class AutotunerCalls:
         if gpu_state.is_capturing():
             return None
         if len(loop.configs) == 1 and loop.has_tritons_bench:  # from 3.8, Triton does not ask
-            return {launch.identity(loop.configs[0]): [0.0] * 3}
+            return {eager_identity(loop.configs[0]): [0.0] * 3}
         tuning = self._describe(loop)
         return self._tune(tuning) if tuning else None
 
@@ -113,7 +113,7 @@ class AutotunerCalls:
             return hit
         trials.allow_missing_tensors(tuner, loop.arguments)
         if tuning := self._describe(loop):
-            stocks = launch.identity(tuner.cache[tuning_key])
+            stocks = eager_identity(tuner.cache[tuning_key])
             if winner := self._revise(tuning, stocks if stocks in tuning.configs else None):
                 tuner.cache[tuning_key] = tuning.configs[winner]
         stored_winners.reset_as_tuning_would(tuner, loop.arguments, tuner.cache[tuning_key])

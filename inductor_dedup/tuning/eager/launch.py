@@ -16,10 +16,12 @@ from triton.runtime.autotuner import Autotuner, Config, Heuristics
 from triton.runtime.jit import JITFunction
 
 from ...building.eager import is_compiling_asynchronously
-from ...fingerprint import Fields, Source, source_of
+from ...fingerprint import source_of
 from ...mends.autotuner import trials
 from ...support.patching import find
 from ...support.scoping import scoped
+from ...values.configs import Fields, eager_identity
+from ...values.identities import Source
 from .loops import Loop
 
 find("triton.compiler.compiler:CompiledKernel._init_handles")
@@ -39,12 +41,6 @@ class UsersError(Exception):
     def __init__(self, error: Exception) -> None:
         super().__init__(error)
         self.error = error
-
-
-def identity(config: Config) -> Fields:
-    """A config as it is named in records."""
-    values = {**config.all_kwargs(), "num_ctas": config.num_ctas}
-    return tuple(sorted((n, repr(v)) for n, v in values.items() if (n, v) != ("num_ctas", 1)))
 
 
 @dataclass
@@ -90,7 +86,7 @@ class EagerTuning:
         while type(function) is Heuristics:
             function = function.fn
         distinct = dict.fromkeys(loop.configs)
-        configs = {identity(config): config for config in distinct}
+        configs = {eager_identity(config): config for config in distinct}
         ordinary = (
             isinstance(function, JITFunction)  # not interpreted, nor under a second autotuner
             and 1 < len(configs) == len(distinct)  # none differ only in a hook

@@ -14,14 +14,15 @@ from typing import Any
 
 from ..building import inductor_pool
 from ..building.recipes import recipe_of
-from ..codegen import text_edits
-from ..codegen.kernel_text import KernelText
 from ..context import Context
-from ..fingerprint import Fields
-from ..store.records import label
 from ..support.patching import Patches
-from . import added_tunings, first_launch, modes, precompile, redis_client, search
-from .choice import BestConfig, Choice, config_identity, stocks_choice
+from ..values import text_edits
+from ..values.choice import Choice
+from ..values.configs import Fields, label
+from ..values.inductor_names import config_identity
+from ..values.kernel_text import KernelText
+from . import added_tunings, first_launch, precompile, redis_client, search
+from .best_config import BestConfig, stocks_choice
 from .first_launch import FirstLaunch, Launcher
 from .winners import Contest, Timing, Winners
 
@@ -34,7 +35,7 @@ class Chooser:
     def __init__(self, context: Context, patches: Patches) -> None:
         self._catch_faults = context.fault_catcher("tune")
         self._catch_store_faults = context.fault_catcher("store")
-        self._mode = modes.mode_of(context.settings)
+        self._mode = context.settings.record_mode
         self._winners = context.shared(Winners)
         redis_client.find_cache()
 

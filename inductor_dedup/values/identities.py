@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from .source import Source
-from .values import Fields
+from .configs import Fields
+
+
+@dataclass(frozen=True)
+class Source:
+    """Equal for kernels that are copies of each other, wherever and whenever they were made."""
+
+    name: str
+    digest: str
+    location: str = field(compare=False)
+    unique_because: str = field(default="", compare=False)
+    """Set when the kernel reads something indescribable. ``digest`` is then its object's id."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
-"""What each value of the ``records`` setting does. Code in this folder asks here, not the name."""
+"""What each value of the ``records`` setting does. All code asks here, and none by the name."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from ..errors import MissingRecordError
-from ..settings import Settings
 
 
 @dataclass(frozen=True)
@@ -43,5 +42,4 @@ _MODES = (
 )
 
 
-def mode_of(settings: Settings) -> RecordMode:
-    return next(mode for mode in _MODES if mode.name == settings.records)
+RECORD_MODES = {mode.name: mode for mode in _MODES}

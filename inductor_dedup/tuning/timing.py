@@ -1,4 +1,4 @@
-"""Times configs briefly: clear losers get a few runs, and the time goes to the close ones."""
+"""The ``timing`` stage: clear losers get a few runs, and the time goes to the close configs."""
 
 from __future__ import annotations
 
@@ -45,3 +45,7 @@ def settle(times: dict[C, float], measure: Callable[[C, int], float]) -> dict[C,
             before, times[config] = times[config], measure(config, spent[config])
             if times[config] > _DISAGREE * before:
                 doubted.setdefault(config, before)
+
+
+def attach(context: object, patches: object) -> None:
+    """The stage is only a switch: both kinds of tuning ask whether it is on."""

@@ -10,7 +10,6 @@ from typing import Any
 from ..context import Context
 from ..fingerprint import IndescribableError, source_of
 from ..reporting import advice
-from ..reporting.observer import span
 from ..support.memo import Memo
 from ..support.patching import Patches
 from . import analysis_calls
@@ -47,7 +46,7 @@ class AnalysisMemo:
                     if (known := self._answers.get(key)) is not None:
                         self._context.ledger.avoid("analyses")
                         return copy.deepcopy(known)  # callers keep the answer, and may change it
-        with span("analysing a kernel"):
+        with self._context.observer.span("analysing a kernel"):
             answer, failed = call.run()
         with self._catch_faults():
             self._context.ledger.count(source := source_of(jit_function(call.kernel)), "analyses")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..fingerprint import Binary, Fields, Source, digest
-from ..support.patching import find
 from . import text_edits
+from .configs import Fields
+from .identities import Binary, Source, digest
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,3 @@ class KernelText:
         if self.tuning_key:
             return Source(self.tuning_key["kernel"], self.tuning_key["source"], "")
         return Source(self.entry, digest(text_edits.function_text(self.source)), "")
-
-
-def path_of(source: str) -> str:
-    """The file that Inductor loads ``source`` from."""
-    key = find("torch._inductor.codecache:get_hash")(source.strip())
-    return str(find("torch._inductor.codecache:get_path")(key, "py")[2])

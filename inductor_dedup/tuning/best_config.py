@@ -1,50 +1,32 @@
-"""Which of a compiled kernel's configs to build and load, and stock's own answer to that."""
+"""Reads and writes the file in which Inductor keeps a kernel's winner."""
 
 from __future__ import annotations
 
 import ast
 import json
-from dataclasses import dataclass
 from typing import Any
 
-from ..codegen import text_edits
-from ..codegen.kernel_text import KernelText, path_of
-from ..fingerprint import Fields
-from ..support.faults import CatchFaults
+from ..reporting.faults import CatchFaults
 from ..support.patching import find_function
+from ..values.choice import Choice
+from ..values.configs import Fields, config_fields
+from ..values.inductor_names import HEURISTICS, config_identity, config_to_dict, path_of
+from ..values.kernel_text import KernelText
 from . import precompile
-from .first_launch import HEURISTICS
 
-_config_to_dict = find_function(f"{HEURISTICS}:config_to_dict")
 _config_from_dict = find_function(f"{HEURISTICS}:config_from_dict")
 _unique_configs = find_function(f"{HEURISTICS}:unique_configs")
 _check_cache = find_function(f"{HEURISTICS}:check_autotune_cache")
 _common_meta = find_function("torch._inductor.codegen.triton:TritonKernel.inductor_meta_common")
 
 
-def config_identity(config: Any) -> Fields:
-    """A ``triton.Config`` as Inductor writes it into a kernel's text."""
-    return text_edits.config_fields(_config_to_dict(config))
-
-
 def _as_stored(config: Any) -> Fields:
     """The identity of a config once it has been through JSON, which turns a tuple into a list."""
-    return text_edits.config_fields(json.loads(json.dumps(_config_to_dict(config), default=repr)))
+    return config_fields(json.loads(json.dumps(config_to_dict(config), default=repr)))
 
 
 def _holds_a_tuple(kernel: KernelText) -> bool:
     return any(value.startswith("(") for config in kernel.configs for _, value in config)
-
-
-@dataclass(frozen=True)
-class Choice:
-    """What the choose step hands to the build and load steps."""
-
-    text: KernelText  # for stock to load
-    configs: tuple[Fields, ...]  # those that loading it will build
-    winner: Fields | None = None  # if one of ours was known
-    error: Exception | None = None  # to raise instead of loading
-    is_narrowed: bool = False  # if so, and it fails to load, the other configs may yet do
 
 
 class BestConfig:

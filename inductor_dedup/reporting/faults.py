@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 from ..errors import FallbackWarning, MiscompileWarning
-from ..reporting.ledger import Ledger
+from .ledger import Ledger
 
 log = logging.getLogger(__name__)
 

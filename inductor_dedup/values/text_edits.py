@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import UnsupportedTorchError
-from ..fingerprint import Fields
+from .configs import Fields, from_texts
 
 _TUNING = "dedup_tuning"  # the entry of inductor_meta that holds the tuning key
 _EFFECTS = "dedup_effects"  # the one that says what a tuning writes
@@ -22,7 +22,6 @@ _REMOTE, _WAS_REMOTE = "autotune_remote_cache", "dedup_remote"
 _TUNING_ENTRY = re.compile(rf"'{_TUNING}': '([\w=-]+)'")
 _CONFIGS = re.compile(r"^(@triton_heuristics\.user_autotune\(\n +configs=)(.*),$", re.MULTILINE)
 _META_END = re.compile(r"^( +inductor_meta=\{.*)\},$", re.MULTILINE)
-_UNUSED = {("num_consumer_groups", "0"), ("num_buffers_warp_spec", "0")}  # in some builds only
 
 
 def _name_entry(name: str) -> str:
@@ -98,11 +97,6 @@ def tunes_remotely(origin: str | Mapping[str, Any]) -> bool:
     return bool(origin.get(_REMOTE) or origin.get(_WAS_REMOTE))
 
 
-def config_fields(config: Mapping[str, Any]) -> Fields:
-    """The identity of a config. Inductor emits its ``repr``, so that is all that counts."""
-    return tuple(sorted({(name, repr(value)) for name, value in config.items()} - _UNUSED))
-
-
 def configs_of(source: str) -> dict[Fields, str] | None:
     """The text of each config by its identity, or None if ``source`` is not a user kernel's."""
     if not (match := _CONFIGS.search(source)):
@@ -110,7 +104,7 @@ def configs_of(source: str) -> dict[Fields, str] | None:
     configs = {}
     for node in ast.parse(match[2], mode="eval").body.elts:  # type: ignore[attr-defined]
         pairs = zip(map(ast.literal_eval, node.keys), map(ast.unparse, node.values), strict=True)
-        configs[tuple(sorted(set(pairs) - _UNUSED))] = ast.unparse(node)
+        configs[from_texts(pairs)] = ast.unparse(node)
     return configs or {(): ""}
 
 

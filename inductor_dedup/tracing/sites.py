@@ -9,24 +9,16 @@ from typing import Any
 
 import sympy
 
-from ..fingerprint import (
-    Declaration,
-    Fields,
-    IndescribableError,
-    Source,
-    describe,
-    digest,
-    source_of,
-)
+from ..fingerprint import IndescribableError, describe, source_of
 from ..support.patching import find
-from ..tracing.declarations import declaration_of
-from .text_edits import config_fields
+from ..values.configs import Fields
+from ..values.identities import Declaration, Source, digest
+from ..values.inductor_names import config_identity
+from .declarations import declaration_of
 
 _VIRTUAL = find("torch._inductor.virtualized:V")
 _IRNode = find("torch._inductor.ir:IRNode")
 _TMADescriptor = find("torch._inductor.ir:TMADescriptor")
-_config_to_dict = find("torch._inductor.runtime.triton_heuristics:config_to_dict")
-_interface_for = find("torch._dynamo.device_interface:get_interface_for_device")
 
 
 def _text(value: Any) -> str:
@@ -85,7 +77,7 @@ class Site:
     @functools.cached_property
     def configs(self) -> tuple[Fields, ...]:
         """The configs as Inductor emits them."""
-        return tuple(config_fields(_config_to_dict(config)) for config in self.arguments["configs"])
+        return tuple(map(config_identity, self.arguments["configs"]))
 
     @functools.cached_property
     def epilogue(self) -> str:
@@ -172,11 +164,3 @@ class Site:
             return _fields(fields)
         sizes = ("?" if getattr(size, "free_symbols", None) else str(size) for size in grids[0])
         return (*_fields(fields), ("grid", "x".join(sizes)))
-
-
-def hardware(meta: dict[str, Any]) -> str:
-    """The kind of device that a kernel is compiled for, whichever one of that kind it is."""
-    device = meta["device"]
-    interface = _interface_for(device.type)
-    name = getattr(interface.Worker.get_device_properties(device.index), "name", "")
-    return f"{name}, {device.type} {device.cc}, {device.multi_processor_count} multiprocessors"

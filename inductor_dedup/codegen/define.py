@@ -1,44 +1,56 @@
-"""Define once: each distinct kernel is emitted once in a module, and all its sites use it."""
+"""The ``define`` stage: each distinct kernel is emitted once in a module, and all its sites use it."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-from ..building import loading
 from ..context import Context
 from ..errors import UnsupportedTorchError
-from ..fingerprint import Binary, Definition, IndescribableError, TuningKey, digest
+from ..fingerprint import IndescribableError
+from ..support import machine
 from ..support.memo import Memo
-from ..tuning import added_tunings
-from . import text_edits
-from .kernel_text import BuildTarget, KernelText
-from .sites import Site, hardware
+from ..tracing.sites import Site
+from ..values import text_edits
+from ..values.identities import Binary, Definition, TuningKey, digest
+from ..values.kernel_text import BuildTarget, KernelText
 from .wrapper_calls import DefineCall, Draft
 
 log = logging.getLogger(__name__)
+
+Emitting = Callable[[KernelText | None], AbstractContextManager[None]]
+"""Is given a new kernel, or None for one that a fault has left to stock."""
 
 
 class Definer:
     """The define step of the pipeline."""
 
-    def __init__(self, context: Context) -> None:
-        self._context, self._catch_faults = context, context.fault_catcher("define")
+    def __init__(
+        self,
+        context: Context,
+        usable_name: Callable[[str], str],
+        note_stocks_text: Callable[[str, str], None],
+    ) -> None:
+        """``note_stocks_text`` is given a tuned kernel's digest and source, before we edit it."""
+        self._context = context
+        self._usable_name = usable_name
+        self._note_stocks_text = note_stocks_text
+        self._catch_faults = context.fault_catcher("define")
         self._rule = context.settings.tuning
         self._defined: Memo[KernelText] = context.memo()  # by whole text, so it mixes none up
 
-    def define(self, call: DefineCall, start_early: Callable[[KernelText], bool]) -> Any:
+    def define(self, call: DefineCall, emitting: Emitting) -> Any:
         """Point a call site at an equal definition in its module, or else emit a new one.
 
-        ``start_early`` is given each new kernel, and says whether stock must wait to load it.
+        Each new definition is emitted inside the ``with`` block that ``emitting`` gives for it.
         """
         # After a fault we merge only what stock would, but still keep the names apart.
         our_key = None
         with self._catch_faults():
-            call.restore_declaration()
             site = call.site
             our_key = (site.source, site.configs, site.epilogue, site.tuned_for(self._rule))
             self._count_site(call)
@@ -49,8 +61,8 @@ class Definer:
             return call.stock()
         if draft is None:
             return call.use(None)
-        if names := self._context.attached.names:
-            draft.rename(names.usable_name(draft.name))
+        if (name := self._usable_name(draft.name)) != draft.name:
+            draft.rename(name)
 
         identity: Hashable = object()
         kernel = None
@@ -62,7 +74,7 @@ class Definer:
                     return call.use(call.module.definitions[definition])
                 kernel = self._prepare(call, draft, definition)
                 identity = definition
-        with loading.emitting(hold_back=kernel is not None and start_early(kernel)):
+        with emitting(kernel):
             call.emit(draft, identity)
         return call.use(draft)
 
@@ -103,11 +115,10 @@ class Definer:
 
     def _prepare(self, call: DefineCall, draft: Draft, definition: Definition) -> KernelText:
         """Finish the text of a new definition, and describe it for the later steps."""
-        site, device = call.site, hardware(draft.triton_meta)
+        site, device = call.site, machine.gpu_kind(draft.triton_meta["device"].index)
         if len(definition.configs) > 1:
             text = definition.text[:32]
-            if added_tunings.stock_has_tuned(draft.entry_and_source()[1]):
-                added_tunings.note_tuned(text)
+            self._note_stocks_text(text, draft.entry_and_source()[1])
             draft.text = text_edits.with_effects(draft.text, text, site.written_positions())
         if tuning := self._tuning_key(site, definition, device):
             draft.text = text_edits.with_tuning(draft.text, tuning.to_dict())

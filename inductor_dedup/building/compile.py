@@ -14,16 +14,17 @@ from dataclasses import replace
 from threading import Thread
 from typing import Any
 
-from ..codegen.kernel_text import BuildTarget, KernelText
 from ..context import Context
-from ..fingerprint import Fields, digest
 from ..mends import ptxas_version
 from ..reporting import progress
 from ..support import machine
 from ..support.patching import Patches
 from ..support.scoping import scoped
-from ..tuning.choice import Choice, config_identity
-from ..tuning.first_launch import AUTOTUNER
+from ..values.choice import Choice
+from ..values.configs import Fields
+from ..values.identities import digest
+from ..values.inductor_names import AUTOTUNER, config_identity
+from ..values.kernel_text import BuildTarget, KernelText
 from . import inductor_pool as pool
 from .builder import Build, Builder, Compile, binaries_are_cached
 from .compilations import Compilation, WorkerBuilds

@@ -1,0 +1,49 @@
+"""Questions about a tensor's layout, which may have symbolic sizes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def certainly(condition: Any) -> bool:
+    """True only if it holds for all sizes, so that asking adds no guard."""
+    if isinstance(condition, bool):
+        return condition
+    return bool(torch.fx.experimental.symbolic_shapes.statically_known_true(condition))
+
+
+def span(tensor: torch.Tensor) -> Any:
+    """The number of elements from a tensor's first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether ``tensor`` certainly has no gaps, and no two elements in one place."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    left = [step for step in steps if not certainly(step[0] == 1)]
+    filled = 1
+    while left:
+        fitting = [i for i, (_, stride) in enumerate(left) if certainly(stride == filled)]
+        if not fitting:
+            return False
+        filled *= left.pop(fitting[0])[0]
+    return True
+
+
+def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors certainly have the same sizes, strides and offset."""
+    layouts = ((*t.shape, *t.stride(), t.storage_offset()) for t in (a, b))
+    return a.dim() == b.dim() and all(certainly(x == y) for x, y in zip(*layouts, strict=True))
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """A number that is equal for a tensor and its views, real or fake."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Everything from a real tensor's first element to its last, as one flat view."""
+    return tensor.detach().as_strided([span(tensor) if tensor.numel() else 0], [1])
