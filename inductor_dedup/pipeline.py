@@ -59,7 +59,7 @@ class Pipeline:
         return self._stages.names.usable_name(name) if self._stages.names else name
 
     def _emitting(self, kernel: KernelText | None) -> AbstractContextManager[None]:
-        """Start on a new kernel's binaries. Stock may then have to leave it alone until it loads."""
+        """Start on a new kernel's binaries. Stock may have to leave it alone until it loads."""
         if kernel is None:
             return loading.emitting(hold_back=False)
         choice = self._choose(kernel)

@@ -5,10 +5,12 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from cases import STATIC, split
+from support import start_cold
 from torch import nn
 
 import inductor_dedup
 from inductor_dedup import testing
+from verify.calls import differences, recording_calls
 
 WIDTH = 16
 
@@ -80,7 +82,11 @@ def results(fn, layers, rows, *, train):
     torch.compiler.cudagraph_mark_step_begin()
     torch.manual_seed(rows)
     saved = [buffer.clone() for buffer in layers.buffers()]
-    x = torch.randn(rows, WIDTH).to(next(layers.parameters())).requires_grad_(train)
+    x = (
+        torch.randn(rows, getattr(layers, "width", WIDTH))
+        .to(next(layers.parameters()))
+        .requires_grad_(train)
+    )
     if rows > 4:
         torch._dynamo.maybe_mark_dynamic(x, 0)
     with torch.set_grad_enabled(train):
@@ -104,6 +110,18 @@ def check(layers, *, train=False, rows=(4,), fn=None, tolerance=1e-4, **settings
     with testing.record() as seen:
         got = [results(compiled, layers, count, train=train) for count in rows]
     torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+    return seen
+
+
+def check_calls(layers, **settings):
+    """As `check`. Libraries and user kernels must also be called as they are without sharing."""
+    with recording_calls() as ours:
+        seen = check(layers, **settings)
+    start_cold()
+    inductor_dedup.install(disable="layers")
+    with recording_calls() as whole:
+        check(layers, **settings)
+    assert differences(whole, ours) == []
     return seen
 
 

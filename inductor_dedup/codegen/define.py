@@ -1,4 +1,4 @@
-"""The ``define`` stage: each distinct kernel is emitted once in a module, and all its sites use it."""
+"""The ``define`` stage: a module has each distinct kernel once, and all of its sites use that."""
 
 from __future__ import annotations
 

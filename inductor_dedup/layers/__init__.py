@@ -1,52 +1,71 @@
 """The ``layers`` stage: AOTAutograd and Inductor compile each distinct layer of a graph once.
 
-In order: ``finding`` chooses the pieces of Dynamo's graph, and ``folding`` puts a call in the place
-of each. ``calls`` traces a piece when it is first called, and ``lowering`` gives it to Inductor as
-a subgraph.
+A *piece* is a run of nodes that repeats in Dynamo's graph. A *routine* is the ATen graph that is
+compiled once for its forward or its backward pass. In the order of a compile:
+
+1. ``finding`` chooses the pieces, and ``folding`` puts a call in the place of each.
+2. ``calls`` has ``tracing`` and ``routines`` make a piece's routines when it is first called.
+3. ``crossings`` finds the calls that would change what a library sees. Those are written out.
+4. ``subgraphs`` turns the other calls into subgraphs, and ``lowering`` has Inductor compile them.
 """
 
 from __future__ import annotations
 
 import contextvars
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Interpreter
 
 from ..context import Context
-from ..support.patching import Patches, Wrapper, find
+from ..support.patching import Patches, Stock, Wrapper, find
 from ..support.scoping import scoped
 from ..tracing import graphs
-from . import conditions, lowering, passes, tracing
-from .calls import Caller, core_op
+from . import conditions, crossings, lowering, passes, subgraphs, tracing
+from .calls import Caller
 from .finding import repeats, roles
 from .finding.cuts import find_cuts
-from .finding.descriptions import UnshareableError
 from .finding.steps import Steps
 from .folding import fold
+from .reasons import Refusal, UnshareableError
+from .routines import routine_op
 
-_WHOLE, _PIECE = "the whole graph", "a repeated layer"
+_WHOLE = "the whole graph"
+_PIECE = "a repeated layer"
+_RestartAnalysis = find("torch._dynamo.exc:RestartAnalysis")
+_inductor_settings = find("torch._inductor:config")
+
+# AOTAutograd's frames lie between the start of a compile and the hooks that take part in it.
 _compiling: contextvars.ContextVar[_Compile | None] = contextvars.ContextVar("layers", default=None)
+
+KeptApart = Counter[tuple[str, Refusal]]
+"""How often something of that title was not shared, for that reason."""
 
 
 class _Compile:
     """One graph's way through AOTAutograd. It is folded only if it is not in the cache."""
 
     def __init__(self, context: Context, gm: GraphModule, options: dict[str, Any]) -> None:
-        self.gm, self.caller, self._context = gm, Caller(options), context
-        self.apart: Counter[str] = Counter()
+        self.gm = gm
         self.folded: Graph | None = None
-        self.planned = self.reached_inductor = False
+        self.has_reached_inductor = False
+        self._context = context
+        self._caller = Caller(options)
+        self._is_planned = False
+        self._kept_apart: KeptApart = Counter()
+        self._written_out = 0  # of the calls in the forward pass
 
     def graph_to_run(self) -> Graph | None:
-        if not self.planned:
-            self.planned = True
+        """AOTAutograd is about to run the graph. None if it should run Dynamo's own."""
+        if not self._is_planned:
+            self._is_planned = True
             with self._context.faults.catching("layers"):
                 try:
                     self.folded = self._fold()
-                except UnshareableError as why:
-                    self.apart[f"{_WHOLE}: {why}"] += 1
-        self.caller.start_run()
+                except UnshareableError as error:
+                    self._kept_apart[_WHOLE, error.refusal] += 1
+        self._caller.start_run()
         return self.folded
 
     def _fold(self) -> Graph | None:
@@ -55,37 +74,61 @@ class _Compile:
             return None
         relaxed = self._context.settings.layers == "all"
         cuts, weights = find_cuts(steps, relaxed=relaxed, fuses_matmuls=conditions.fuses_matmuls())
-        why = conditions.why_whole()
-        if not why and conditions.custom_passes():  # vLLM's, which fuse all but partitions
-            ops = [roles.library_op(step.node.target) for step in steps.row]
-            splits = {i for i, op in enumerate(ops) if op and roles.splits_cuda_graphs(op)}
-            cuts = [cut for cut in cuts if {cut, cut - 1} & splits]
+        if conditions.has_only_vllms_passes():
+            cuts = _at_partitions(steps, cuts)
         pieces = repeats.find_pieces(steps, cuts, weights)
-        if pieces and why:
-            raise UnshareableError(why)
-        self.apart.update(": ".join(each) for each in repeats.kept_apart(steps, pieces))
-        return fold(steps, pieces, self.caller) if pieces else None
+        if pieces:
+            conditions.check_settings()
+        self._kept_apart.update(repeats.kept_apart(steps, pieces))
+        return fold(steps, pieces, self._caller) if pieces else None
+
+    def place_routines(self, forward: GraphModule, backward: GraphModule | None = None) -> None:
+        """Make each call of a routine a subgraph's, or write it out where a cut would show."""
+        spoilt = crossings.spoilt_calls(forward, backward)
+        self._kept_apart.update((_PIECE, reason.refusal()) for reason in spoilt.values())
+        self._written_out += sum(call.graph is forward.graph for call in spoilt)
+        for gm in filter(None, (forward, backward)):
+            subgraphs.call_routines(gm, written_out=spoilt.keys())
 
     def report(self) -> None:
-        calls = self.caller.calls
-        self.apart.update({f"{_PIECE}: {why}": n for why, n in self.caller.refusals.items()})
-        self._context.ledger.layers(sum(calls.values()), len(calls), self.apart)
+        calls = self._caller.calls
+        self._kept_apart.update({(_PIECE, why): n for why, n in self._caller.refusals.items()})
+        _report(self._context, calls.total() - self._written_out, len(calls), self._kept_apart)
 
 
-def applies_to(context: Context, gm: Any) -> bool:
+def _at_partitions(steps: Steps, cuts: list[int]) -> list[int]:
+    """vLLM's passes may fuse across any cut but those beside an op that splits its graph."""
+    ops = (roles.library_op(step.node.target) for step in steps.row)
+    splits = {index for index, op in enumerate(ops) if op and roles.splits_cuda_graphs(op)}
+    return [cut for cut in cuts if cut in splits or cut - 1 in splits]
+
+
+def _report(context: Context, found: int, compiled: int, kept_apart: KeptApart) -> None:
+    lines = {f"{title}: {why.message}": count for (title, why), count in kept_apart.items()}
+    context.ledger.layers(found, compiled, lines)
+    for _, refusal in kept_apart:
+        context.ledger.advise(f"layers {refusal.reason.name.lower()}", refusal.reason.remedy)
+
+
+def _applies_to(context: Context, gm: object, options: dict[str, Any]) -> bool:
     """Whether the layers of this graph are looked for."""
-    if not (context.enabled() and isinstance(gm, GraphModule)):
+    partition = options.get("partition_fn")
+    partition = getattr(partition, "func", partition)
+    is_for_inductor = getattr(partition, "__module__", None) == "torch._inductor.compile_fx"
+    if not (is_for_inductor and context.enabled() and isinstance(gm, GraphModule)):
         return False
     everywhere = context.settings.layers == "all"
     return everywhere or bool(graphs.launched_kernels(gm) or graphs.kernels_inside_ops(gm))
 
 
-def _again(compile_graph: Any, gm: GraphModule, args: Any, options: dict[str, Any]) -> Any:
+def _compile_again(
+    original: Stock, gm: GraphModule, args: Sequence[Any], options: dict[str, Any]
+) -> Any:
     """A second compile of ``gm``, without running a user's pre-grad pass on it twice."""
-    if not (options.get("pre_grad_passes") and find("torch._inductor:config").pre_grad_custom_pass):
-        return compile_graph(gm, args, **options)
+    if not (options.get("pre_grad_passes") and _inductor_settings.pre_grad_custom_pass):
+        return original(gm, args, **options)
     with tracing.without_aot_cache():
-        return compile_graph(gm, args, **{**options, "pre_grad_passes": None})
+        return original(gm, args, **{**options, "pre_grad_passes": None})
 
 
 def attach(context: Context, patches: Patches) -> Wrapper:
@@ -93,59 +136,63 @@ def attach(context: Context, patches: Patches) -> Wrapper:
 
     Returns what wraps Inductor's compile of each graph that comes of it.
     """
-    restart = find("torch._dynamo.exc:RestartAnalysis")
-    core_op()
+    routine_op()
 
-    def compile_graph(original: Any, gm: Any, args: Any, **options: Any) -> Any:
-        partition = options.get("partition_fn")
-        inductors = getattr(partition, "func", partition)
-        if getattr(inductors, "__module__", None) != "torch._inductor.compile_fx":
-            return original(gm, args, **options)
+    def compile_graph(original: Stock, gm: GraphModule, args: Sequence[Any], **options: Any) -> Any:
         this = None
         with context.faults.catching("layers"):
-            this = _Compile(context, gm, options) if applies_to(context, gm) else None
+            this = _Compile(context, gm, options) if _applies_to(context, gm, options) else None
         if not this:
             return original(gm, args, **options)
 
-        def split(*given: Any, **named: Any) -> Any:
-            return tuple(map(lowering.call_subgraphs, options["partition_fn"](*given, **named)))
+        def partition(*given: Any, **named: Any) -> tuple[GraphModule, GraphModule]:
+            forward, backward = options["partition_fn"](*given, **named)
+            if this.folded is not None:
+                this.place_routines(forward, backward)
+            return forward, backward
 
         attributes = set(vars(gm))
         try:
             with scoped(_compiling, this):
-                compiled = original(gm, args, **{**options, "partition_fn": split})
+                compiled = original(gm, args, **{**options, "partition_fn": partition})
         except Exception as error:
-            if this.folded is None or this.reached_inductor or isinstance(error, restart):
+            is_stocks = this.folded is None or this.has_reached_inductor
+            if is_stocks or isinstance(error, _RestartAnalysis):
                 raise
             failure = error
         else:
             this.report()
             return compiled
+
         for name in set(vars(gm)) - attributes:  # making a cache key leaves some behind, as None
             if getattr(gm, name) is None:
                 delattr(gm, name)
-        compiled = _again(original, gm, args, options)  # raises, if the error is the user's
+        compiled = _compile_again(original, gm, args, options)  # raises, if the error is the user's
         if isinstance(failure, UnshareableError):
-            context.ledger.layers(0, 0, {f"{_WHOLE}: {str(failure).splitlines()[0]}": 1})
+            _report(context, 0, 0, Counter([(_WHOLE, failure.refusal)]))
         else:
             context.faults.fall_back(["layers"], failure)
         return compiled
 
-    def interpreter(original: Any, self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+    def new_interpreter(
+        original: Stock, self: Interpreter, module: GraphModule, *args: Any, **kwargs: Any
+    ) -> None:
         this = _compiling.get()
         if this and module is this.gm and (graph := this.graph_to_run()):
             kwargs["graph"] = graph
         original(self, module, *args, **kwargs)
 
-    def inductor(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def inductor(original: Stock, /, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if this := _compiling.get():
-            this.reached_inductor = True
-        return lowering.lower(context, original, *args, **kwargs)
+            if subgraphs.routine_calls(gm):  # in inference, where nothing is partitioned
+                this.place_routines(gm)
+            this.has_reached_inductor = True
+        return lowering.lower(context, original, gm, *args, **kwargs)
 
     tracing.attach(patches)
     lowering.attach(patches)
     passes.attach(patches)
     patches.wrap("torch._dynamo.backends.common:aot_module_simplified", compile_graph)
     runner = "torch.fx.experimental.symbolic_shapes:PropagateUnbackedSymInts"
-    patches.wrap(f"{runner}.__init__", interpreter, "self", "module")
+    patches.wrap(f"{runner}.__init__", new_interpreter, "self", "module")
     return inductor

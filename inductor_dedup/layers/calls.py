@@ -10,148 +10,140 @@ So a piece is also traced again for each layout that its gradients really arrive
 from __future__ import annotations
 
 import functools
-import weakref
+import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.autograd.function import FunctionCtx
 
 from ..support.patching import find
 from ..support.tensors import certainly
 from . import tracing
-from .cores import Core, Cores, make_cores, replay
-from .finding.descriptions import UnshareableError, layout_of
+from .finding.descriptions import layout_of
 from .folding import Piece
-from .tracing import blank_like
+from .reasons import Reason, Refusal, UnshareableError
+from .routines import Routines, Symbols, Values, make_routines, replay
 
 ALIGNMENT = 16  # bytes; Inductor assumes it of a subgraph's inputs
-CORES: weakref.WeakValueDictionary[int, Core] = weakref.WeakValueDictionary()
 
-Retrace = Callable[[Sequence[torch.Tensor]], Cores]
-"""Gives the cores of a call's piece for gradients that are laid out as these are."""
-
-
-@functools.cache
-def core_op() -> Any:
-    """The op that stands for a core until Inductor is given the graph. It never runs."""
-    name, schema = (
-        "inductor_dedup::core",
-        "(int core, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
-    )
-    torch.library.define(name, schema, tags=(torch._C.Tag.flexible_layout,))
-    torch.library.register_fake(
-        name, lambda core, *_: [blank_like(node.meta["val"]) for node in CORES[core].outputs]
-    )
-    return torch.ops.inductor_dedup.core.default
+# Gives an object that functionalisation replaces whenever the tensor's memory is written.
+_contents = find("torch._functorch._aot_autograd.functional_utils:from_fun")
+_current_transform = find("torch._C:_functorch.peek_interpreter_stack")
+_saved_tensor_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks")
+_attention_backends = find("torch.nn.attention:_cur_sdpa_kernel_backends")
 
 
-def _contents(tensor: Any) -> Any:
-    """An object that functionalisation replaces whenever the tensor's memory is written."""
-    return find("torch._functorch._aot_autograd.functional_utils:from_fun")(tensor)
+@dataclass(frozen=True)
+class _Occasion:
+    """One call of a piece."""
 
-
-def _run(core: Core, known: dict[Node, Any], sizes: dict[Any, Any]) -> list[Any]:
-    CORES[id(core)] = core
-    given = [replay(node, known, sizes) for node in core.inputs]
-    tensors = [each for each in given if isinstance(each, torch.Tensor)]
-    if core.outputs:
-        known.update(
-            zip(core.outputs, core_op()(id(core), tensors, given[len(tensors) :]), strict=True)
-        )
-    return core.collect(known, sizes)
+    routines: Routines
+    known: Values
+    symbols: Symbols
+    retrace: Callable[[Sequence[torch.Tensor]], Routines]  # for gradients laid out as these are
 
 
 class _Call(torch.autograd.Function):  # type: ignore[misc]
+    """Ties a piece's backward routine to its forward one."""
+
     @staticmethod
-    def forward(
-        ctx: Any, cores: Cores, retrace: Retrace, known: dict[Node, Any], sizes: Any, *args: Any
-    ) -> Any:
-        ctx.retrace = retrace
-        outputs = _run(cores.forward, known, sizes)
-        ctx.cores, ctx.sizes, ctx.saved = cores, sizes, [known[node] for node in cores.saved]
-        tensors = [each for each in (*args, *outputs) if isinstance(each, torch.Tensor)]
+    def forward(ctx: FunctionCtx, occasion: _Occasion, *args: Any) -> tuple[Any, ...]:
+        routines = occasion.routines
+        results = routines.forward.call(occasion.known, occasion.symbols)
+        ctx.occasion = occasion
+        tensors = [each for each in (*args, *results) if isinstance(each, torch.Tensor)]
         ctx.watched = [(tensor, _contents(tensor)) for tensor in tensors]
-        pairs = zip(outputs, cores.differentiable, strict=True)
-        ctx.mark_non_differentiable(*(output for output, has_grad in pairs if not has_grad))
+        pairs = zip(results, routines.differentiable, strict=True)
+        ctx.mark_non_differentiable(*(result for result, has_grad in pairs if not has_grad))
         ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        cores = ctx.cores
-        wanted = [
-            grad for grad, has_grad in zip(grads, cores.differentiable, strict=True) if has_grad
-        ]
-        if any(grad is None for grad in wanted):
-            raise UnshareableError("a result of a layer needs a gradient, and is given none")
+    def backward(ctx: FunctionCtx, *all_gradients: torch.Tensor | None) -> tuple[Any, ...]:
+        occasion: _Occasion = ctx.occasion
+        routines = occasion.routines
+        saved = [occasion.known[node] for node in routines.saved]
+        given = list(itertools.compress(all_gradients, routines.differentiable))
+        gradients = [gradient for gradient in given if gradient is not None]
+        if len(gradients) < len(given):
+            raise Reason.NO_GRADIENT.error()
         if any(_contents(tensor) is not before for tensor, before in ctx.watched):
-            raise UnshareableError("a tensor of a layer is written before its backward pass")
-        _check_alignment(wanted)
-        if tracing.layouts_of_gradients(wanted) != cores.gradients:
-            cores = ctx.retrace(wanted)
-            if not cores.saves_the_same(ctx.cores):
-                raise UnshareableError("a layer saves other tensors for its gradient's layout")
-        known = dict(zip(cores.backward_arguments, (*ctx.saved, *wanted), strict=True))
-        return None, None, None, None, *_run(cores.backward, known, ctx.sizes)
+            raise Reason.WRITTEN_BEFORE_BACKWARD.error()
+        _check_alignment(gradients)
+        if tracing.layouts_of_gradients(gradients) != routines.gradients:
+            routines = occasion.retrace(gradients)
+            if not routines.saves_the_same(occasion.routines):
+                raise Reason.SAVES_OTHERS.error()
+
+        assert routines.backward is not None
+        known = dict(zip(routines.backward_arguments, (*saved, *gradients), strict=True))
+        return None, *routines.backward.call(known, occasion.symbols)
 
 
-def _check_alignment(values: Sequence[Any]) -> None:
+def _check_alignment(values: Sequence[object]) -> None:
     for tensor in (each for each in values if isinstance(each, torch.Tensor)):
         if not certainly(tensor.storage_offset() * tensor.element_size() % ALIGNMENT == 0):
-            raise UnshareableError("an input is not aligned")
+            raise Reason.UNALIGNED.error()
 
 
-def _key(args: Sequence[Any]) -> Hashable:
+def _circumstances(args: Sequence[object]) -> Hashable:
     """All that tracing a piece depends on, and that can change within one graph."""
-    if (
-        torch._C._functorch.peek_interpreter_stack()
-        or torch.autograd.forward_ad._current_level >= 0
-    ):
-        raise UnshareableError("it runs under a torch.func transform")
-    if torch._C._autograd._top_saved_tensors_default_hooks(True):
-        raise UnshareableError("it runs under hooks for saved tensors")
+    if _current_transform() or torch.autograd.forward_ad._current_level >= 0:
+        raise Reason.TRANSFORMED.error()
+    if _saved_tensor_hooks(True):
+        raise Reason.SAVED_TENSOR_HOOKS.error()
     layouts = layout_of(args)
     _check_alignment(args)
-    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), tracing.autocast_state()
-    backends = torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
-    settings = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
-    return layouts, modes, tuple(backends), settings
+    return (
+        layouts,
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        tracing.autocast_state(),
+        tuple(_attention_backends(with_priority=True)),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.get_default_dtype(),
+    )
 
 
 class Caller:
     """Makes the functions that stand for the pieces of one graph, and keeps count."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self._options, self._autocast = options, tracing.autocast_state()
-        self._traced: dict[Hashable, Cores | str] = {}
-        self._hoisted: dict[Hashable, tuple[list[Any], dict[Node, Any]]] = {}
+        self._options = options  # Inductor's, for AOTAutograd
+        self._graphs_autocast = tracing.autocast_state()
+        self._traced: dict[Hashable, Routines | Refusal] = {}
+        self._hoisted: dict[Hashable, tuple[list[object], Values]] = {}
         self.calls: Counter[Hashable] = Counter()  # in the latest run of the graph
-        self.refusals: Counter[str] = Counter()
+        self.refusals: Counter[Refusal] = Counter()
 
     def start_run(self) -> None:
         """AOTAutograd runs a graph twice or more, each time with new tensors."""
-        for each in (self.calls, self.refusals, self._hoisted):
-            each.clear()
+        self.calls.clear()
+        self.refusals.clear()
+        self._hoisted.clear()
 
-    def __call__(self, piece: Piece) -> Callable[..., Any]:
-        def layer(*args: Any) -> Sequence[torch.Tensor]:
+    def __call__(self, piece: Piece) -> Callable[..., Sequence[Any]]:
+        def layer(*args: Any) -> Sequence[Any]:
             try:
-                key = id(piece), _key(args)
-                cores = self._cores(key, piece, args)
-            except UnshareableError as why:
-                self.refusals[str(why)] += 1
+                key = id(piece), _circumstances(args)
+                routines = self._routines(key, piece, args)
+            except UnshareableError as error:
+                self.refusals[error.refusal] += 1
                 return piece.run(*args)
             self.calls[key] += 1
-            sizes = {each.node.expr: each for each in args if isinstance(each, torch.SymInt)}
-            known = dict(zip(cores.arguments, args, strict=True))
+
+            symbols = {each.node.expr: each for each in args if isinstance(each, torch.SymInt)}
+            known = dict(zip(routines.arguments, args, strict=True))
+            common = [args[index] for index in piece.common]
             with torch.no_grad():
-                known |= self._hoist(key, cores, [args[i] for i in piece.common], known, sizes)
-                if not cores.backward:
-                    return _run(cores.forward, known, sizes)
+                known |= self._hoist(key, routines, common, known, symbols)
+                if not routines.backward:
+                    return routines.forward.call(known, symbols)
             retrace = functools.partial(self._retrace, key, piece, args, tracing.autocast_state())
-            return tuple(_Call.apply(cores, retrace, known, sizes, *args))
+            return tuple(_Call.apply(_Occasion(routines, known, symbols, retrace), *args))
 
         return layer
 
@@ -162,36 +154,37 @@ class Caller:
         args: Sequence[Any],
         autocast: tracing.Autocast,
         gradients: Sequence[torch.Tensor],
-    ) -> Cores:
+    ) -> Routines:
         """Called in the backward pass, so it first brings back the modes of the forward one."""
         with torch.enable_grad(), tracing.autocasting(autocast):
             key = key, tracing.layouts_of_gradients(gradients)
-            return self._cores(key, piece, args, gradients)
+            return self._routines(key, piece, args, gradients)
 
-    def _cores(
+    def _routines(
         self,
         key: Hashable,
         piece: Piece,
         args: Sequence[Any],
         gradients: Sequence[torch.Tensor] | None = None,
-    ) -> Cores:
+    ) -> Routines:
         if key not in self._traced:
             try:
-                traced = tracing.trace(piece, args, gradients, self._options, self._autocast)
-                self._traced[key] = make_cores(traced, piece.common)
-            except UnshareableError as why:
-                self._traced[key] = str(why)
-        if isinstance(cores := self._traced[key], str):
-            raise UnshareableError(cores)
-        return cores
+                traced = tracing.trace(piece, args, gradients, self._options, self._graphs_autocast)
+                self._traced[key] = make_routines(traced, piece.common)
+            except UnshareableError as error:
+                self._traced[key] = error.refusal
+        outcome = self._traced[key]
+        if isinstance(outcome, Refusal):
+            raise UnshareableError(outcome)
+        return outcome
 
     def _hoist(
-        self, key: Hashable, cores: Cores, common: list[Any], known: dict[Node, Any], sizes: Any
-    ) -> dict[Node, Any]:
+        self, key: Hashable, routines: Routines, common: list[Any], known: Values, symbols: Symbols
+    ) -> Values:
         """The work that calls have in common, done again only if its inputs have been written."""
-        contents = list(map(_contents, common)) if cores.hoisted else []
+        contents = list(map(_contents, common)) if routines.hoisted else []
         before, values = self._hoisted.get(key, ([], {}))
         if not values or any(old is not new for old, new in zip(before, contents, strict=True)):
-            values = {node: replay(node, known, sizes) for node in cores.hoisted}
+            values = {node: replay(node, known, symbols) for node in routines.hoisted}
             self._hoisted[key] = contents, values
         return values

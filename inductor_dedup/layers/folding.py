@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from ..tracing.graphs import inputs_first
 from .finding import roles
-from .finding.descriptions import UnshareableError, layout_of, size_from
+from .finding.descriptions import layout_of, size_from
 from .finding.repeats import Occurrence
 from .finding.roles import Role
 from .finding.steps import Step, Steps
+from .reasons import UnshareableError
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,20 @@ class _Copier:
     """Copies nodes into a new graph. A view or a size is made again when it is first needed."""
 
     def __init__(self, steps: Steps) -> None:
-        self.graph, self.copies, self._steps = Graph(), dict[Node, Node](), steps
+        self.graph = Graph()
+        self.copies: dict[Node, Node] = {}
+        self._steps = steps
 
-    def __call__(self, node: Node) -> Node:
-        if node not in self.copies:
-            is_size = self._steps.role[node] is Role.SIZE
-            self.copies[node] = self._size(node) if is_size else self.graph.node_copy(node, self)
-        return self.copies[node]
+    def __call__(self, wanted: Node) -> Node:
+        for node in inputs_first(wanted, self.copies, is_leaf=self._is_size):
+            if self._is_size(node):
+                self.copies[node] = self._size(node)
+            else:
+                self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
+        return self.copies[wanted]
+
+    def _is_size(self, node: Node) -> bool:
+        return self._steps.role[node] is Role.SIZE
 
     def _size(self, node: Node) -> Node:
         layout, symbols = layout_of(roles.value_of(node)), self._steps.symbols
@@ -65,22 +74,29 @@ def _inputs(steps: Steps, occurrence: Occurrence) -> list[Node]:
 
 def _uses(steps: Steps, node: Node) -> Iterator[tuple[Node, Step]]:
     """Each step that is given ``node`` or something derived from it, with what it is given."""
-    for user in node.users:
-        if steps.role[user] is Role.DERIVED:
-            yield from _uses(steps, user)
-        elif step := steps.step_of.get(user):
-            yield node, step
+    derived = [node]
+    seen = {node}
+    for given in derived:  # which grows
+        for user in given.users:
+            if steps.role[user] is not Role.DERIVED:
+                if user in steps.step_of:
+                    yield given, steps.step_of[user]
+            elif user not in seen:
+                seen.add(user)
+                derived.append(user)
 
 
 def _final_view(steps: Steps, occurrence: Occurrence, output: Node) -> Node:
     """The one view of all of ``output`` that is used afterwards, if no piece can hold its users."""
     uses = [(view, step) for view, step in _uses(steps, output) if step not in occurrence.steps]
-    view, whole, part = uses[0][0], roles.value_of(output), roles.value_of(uses[0][0])
+    view = uses[0][0]
     for other, step in uses:
         if other is not view or not step.outside_because or steps.role[step.node] is Role.STATE:
             return output
-    if steps.period[view] != steps.period[output] or steps.sources(view) != [output]:
+    if steps.period[view] != steps.period[output] or steps.sources[view] != [output]:
         return output
+    whole = roles.value_of(output)
+    part = roles.value_of(view)
     tensors = isinstance(whole, torch.Tensor) and isinstance(part, torch.Tensor)
     return view if tensors and roles.fills(part, whole) else output
 

@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 
 from ..support.patching import Patches
 
-IS_CORE = "inductor_dedup_core"  # in a subgraph's `meta`
+IS_ROUTINE = "inductor_dedup_routine"  # in a subgraph's `meta`
 _FINAL_NODES = "_inductor_dedup_nodes"
 
 
@@ -30,7 +30,7 @@ def _no_donated_inputs() -> Iterator[None]:
 
 
 def _post_grad(original: Any, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    if not gm.meta.get(IS_CORE):
+    if not gm.meta.get(IS_ROUTINE):
         return original(gm, *args, **kwargs)
     with _no_donated_inputs():
         result = original(gm, *args, **kwargs)
@@ -41,9 +41,9 @@ def _post_grad(original: Any, gm: GraphModule, *args: Any, **kwargs: Any) -> Any
     return result
 
 
-def check_unchanged(core: GraphModule) -> None:
+def check_unchanged(routine: GraphModule) -> None:
     """Raises if a pass on the calling graph has reached into this subgraph in some other way."""
-    if getattr(core.graph, _FINAL_NODES, nodes := list(core.graph.nodes)) != nodes:
+    if getattr(routine.graph, _FINAL_NODES, nodes := list(routine.graph.nodes)) != nodes:
         raise RuntimeError("a pass on the whole graph has changed a shared layer")
 
 

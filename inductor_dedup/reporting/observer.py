@@ -120,7 +120,7 @@ class Observer:
         self._ledger.explain_eager(source, advice.why_outside_inductor)
 
     def note_tuned(self, source: Source, compiled: Mapping[Fields, Any], winner: object) -> None:
-        """An eager launch has been given its winner. ``compiled`` has Triton's kernels by config."""
+        """An eager launch has been given its winner. ``compiled`` has Triton's kernels."""
         configs = sorted(compiled, key=lambda config: config == winner)
         built = [BinaryReport(dict(each), compiled[each], each == winner) for each in configs]
         if built:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
+from torch.fx import GraphModule, Node
 from triton.runtime.jit import KernelInterface
 
 from ..support.origins import closure_of, is_users
@@ -14,22 +15,44 @@ from ..support.patching import find
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _LAUNCHES = [find(f"{_HOPS}:triton_kernel_wrapper_{kind}") for kind in ("mutation", "functional")]
-_SIDE_TABLE = find(f"{_HOPS}:kernel_side_table")
+SIDE_TABLE = find(f"{_HOPS}:kernel_side_table")
 _TRITON_OPS = find("torch._library.triton:triton_ops_to_kernels")
 _DEFINITIONS = find("torch._library.custom_ops:OPDEFS")
 
 
-def nodes_of(gm: Any) -> Iterator[Any]:
+def nodes_of(gm: GraphModule | None) -> Iterator[Node]:
     """The nodes of ``gm`` and of its subgraphs."""
     for module in gm.modules() if gm is not None else ():
         if isinstance(module, torch.fx.GraphModule):
             yield from module.graph.nodes
 
 
-def launched_kernels(gm: Any) -> list[Any]:
+def inputs_first(
+    wanted: Node, done: Container[Node], is_leaf: Callable[[Node], bool]
+) -> Iterator[Node]:
+    """The nodes that ``wanted`` needs and that are not done, each after its inputs; then itself.
+
+    The caller adds each one to ``done``. A leaf needs none of its inputs. There is no recursion,
+    because a chain of views may be longer than Python's stack.
+    """
+    waiting = [wanted]
+    while waiting:
+        node = waiting[-1]
+        inputs = () if node in done or is_leaf(node) else node.all_input_nodes
+        if missing := [each for each in inputs if each not in done]:
+            waiting += reversed(missing)
+        elif waiting.pop() not in done:
+            yield node
+
+
+def kernel_at(launch: Node) -> KernelInterface:
+    """The kernel that a node launches."""
+    return SIDE_TABLE.get_kernel(launch.kwargs["kernel_idx"])
+
+
+def launched_kernels(gm: GraphModule | None) -> list[KernelInterface]:
     """The kernel at each launch in ``gm`` and its subgraphs, in order."""
-    launches = (node for node in nodes_of(gm) if node.target in _LAUNCHES)
-    return [_SIDE_TABLE.get_kernel(node.kwargs["kernel_idx"]) for node in launches]
+    return [kernel_at(node) for node in nodes_of(gm) if node.target in _LAUNCHES]
 
 
 def code_names(code: types.CodeType) -> list[str]:

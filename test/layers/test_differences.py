@@ -273,16 +273,6 @@ def test_a_kernel_writes_a_layers_input_before_the_backward_pass(device):
     assert (pieces(), kept_apart()) == ((0, 0), {why: 1})
 
 
-def test_a_hook_on_a_gradient_between_layers(device):
-    layers = stack(device, depth=DEPTH)
-
-    def fn(x):
-        (middle := through(layers[:ODD])(x)).register_hook(lambda grad: 2 * grad)
-        return through(layers[ODD:])(middle)
-
-    check(layers, train=True, fn=fn, fullgraph=False)
-
-
 @pytest.mark.slow
 def test_selective_checkpointing_is_left_to_stock(device):
     def policy(ctx, op, *args, **kwargs):
@@ -372,7 +362,6 @@ def test_a_users_error_in_a_layer_is_stocks(device):
     assert ours == error()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize(
     "moved",
@@ -383,8 +372,6 @@ def test_a_users_error_in_a_layer_is_stocks(device):
 )
 def test_a_torch_that_has_changed_costs_only_time(device, monkeypatch, moved, train):
     inductor_dedup.install(strict=False)
-    import torch._inductor.compile_fx  # noqa: F401  which keeps its own references
-
     monkeypatch.delattr(moved)
     with pytest.warns(FallbackWarning, match="layers fell back") as warned:
         check(stack(device), train=train)

@@ -1,4 +1,5 @@
-"""Seeded stacks of a random layer, in which one layer differs in one step: they match eager.
+"""Seeded stacks of a random layer, in which one layer differs in one step: they match eager,
+and libraries are called as they are without sharing.
 
 More seeds: STACKS=200 pytest test_random_stacks.py
 """
@@ -10,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import split
-from stacks import WIDTH, Bend, attend, check, pieces, run_bend, stack
+from stacks import WIDTH, Bend, attend, check_calls, pieces, run_bend, stack
 from torch import nn
 
 HALF = WIDTH // 2
@@ -81,7 +82,9 @@ def run(seed, device):
         return x + y
 
     settings = {"train": rng.random() < 0.5, "rows": [rng.choice([4, 4, 6])], "dynamic": None}
-    check(layers, fn=fn, tolerance=2e-3, mode=rng.choice([None, "reduce-overhead"]), **settings)
+    # A call inside a CUDA graph's replay cannot be watched.
+    mode = rng.choice([None, "reduce-overhead" if device == "cpu" else None])
+    check_calls(layers, fn=fn, tolerance=2e-3, mode=mode, **settings)
 
 
 @pytest.mark.slow

@@ -271,3 +271,18 @@ def test_the_report_says_it(device):
     assert "Repeated layers: 5 pieces found, 1 compiled." in str(report)
     assert "Not shared (6x), split: it cannot be captured in a CUDA graph." in str(report)
     assert report.to_dict()["layers"] == {"found": 5, "compiled": 1}
+
+
+def test_a_long_chain_of_views_that_each_read_two(device):
+    """Walking it afresh from every user would take 2**300 steps, and recursing would overflow."""
+    layers = stack(device)
+
+    def fn(x):
+        first, second = x, x + 1
+        for _ in range(300):
+            first = first.view_as(second)
+            second = second.view_as(first)
+        return through(layers)(first) + second
+
+    check(layers, fn=fn)
+    assert pieces() == (4, 1)

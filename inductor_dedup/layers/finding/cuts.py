@@ -9,11 +9,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from ..reasons import Reason
 from . import roles
 from .descriptions import subgraph_of
 from .roles import Role
@@ -27,7 +28,7 @@ class _Memory:
     """The storage of a tensor and of its views."""
 
     maker: _Operation | None = None
-    uses: list[tuple[_Operation, bool]] = field(default_factory=list)  # True for a write
+    uses: list[_Use] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,11 @@ class _Operation:
     step: int
     role: Role
     barriers_before: int
+
+
+class _Use(NamedTuple):
+    operation: _Operation
+    writes: bool
 
 
 class _Flow:
@@ -55,9 +61,16 @@ class _Flow:
                 self._visit(node, index, held, described=not step.outside_because)
 
     def _memory(self, node: Node, held: dict[Node, Any]) -> Any:
-        if node not in held:
+        """The memory that a node's result lies in: a list for several results, None for none."""
+        views = []
+        while node not in held:
             viewed = roles.aliased_input(node) if self._role[node] is Role.DERIVED else None
-            held[node] = self._memory(viewed, held) if viewed else self._new(node, None)
+            if viewed:
+                views.append(node)
+                node = viewed
+            else:
+                held[node] = self._new(node, None)
+        held.update(dict.fromkeys(views, held[node]))
         return held[node]
 
     def _new(self, node: Node, maker: _Operation | None) -> _Memory | None:
@@ -89,12 +102,13 @@ class _Flow:
         elif role is Role.EMPTY:
             held[node] = self._new(node, _Operation(step, role, self._barriers))
         elif role not in (Role.INPUT, Role.DERIVED, Role.STATE):
-            self.operations.append(this := _Operation(step, role, self._barriers))
+            this = _Operation(step, role, self._barriers)
+            self.operations.append(this)
             self._barriers += role is Role.BARRIER
             written = self._written(node, described=described)
             for source in node.all_input_nodes:
                 for memory in filter(None, tree_leaves(self._memory(source, held))):
-                    memory.uses.append((this, source in written))
+                    memory.uses.append(_Use(this, writes=source in written))
             alias = roles.aliased_input(node)
             held[node] = self._memory(alias, held) if alias else self._new(node, this)
 
@@ -112,21 +126,70 @@ class _Flow:
         return [self._memory(each, inner) if isinstance(each, Node) else None for each in returned]
 
 
-def _stretches(uses: list[tuple[_Operation, bool]]) -> int:
+def _stretches(uses: list[_Use]) -> int:
     return len({operation.barriers_before for operation, _ in uses})
 
 
 def _fusions(memory: _Memory, *, relaxed: bool) -> Iterator[tuple[int, int]]:
     """The pairs of steps that Inductor might fuse through this memory."""
-    maker, stored = memory.maker, relaxed or _stretches(memory.uses) >= _EVERYWHERE
+    maker = memory.maker
+    is_stored = relaxed or _stretches(memory.uses) >= _EVERYWHERE
     for user, writes in memory.uses:
         if maker and maker.role in (Role.FUSIBLE, Role.MATMUL) and user.role is Role.FUSIBLE:
-            read_back = stored and user.barriers_before > maker.barriers_before
-            if not read_back:
+            is_read_back = is_stored and user.barriers_before > maker.barriers_before
+            if not is_read_back:
                 yield maker.step, user.step
-        stored |= user.role is not Role.FUSIBLE
+        is_stored |= user.role is not Role.FUSIBLE
         if writes:
-            maker, stored = user, relaxed
+            maker = user
+            is_stored = relaxed
+
+
+class _Ties:
+    """The stretches of the row that no cut may divide."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._row = steps.row
+        self._changes = [0] * (len(steps.row) + 1)  # in the number of ties, from step to step
+
+    def are_near(self, first: int, last: int) -> bool:
+        """A tie over more than a third of the graph would leave nothing that could repeat."""
+        return last - first <= len(self._row) // 3
+
+    def add(self, first: int, last: int) -> None:
+        """Keep two steps in one piece or, if they are far apart, both out of any."""
+        if self.are_near(first, last):
+            self._changes[first + 1] += 1
+            self._changes[last + 1] -= 1
+        else:
+            self._row[first].keep_outside(Reason.FUSES_FAR_AWAY.refusal())
+            self._row[last].keep_outside(Reason.FUSES_FAR_AWAY.refusal())
+
+    def add_writes(self, memory: _Memory) -> None:
+        """A piece may write only what it has made."""
+        writes = [use for use in memory.uses if use.writes]
+        born = memory.maker.step if memory.maker else None
+        is_local = _stretches(writes) < _EVERYWHERE
+        for writer, _ in writes:
+            if born is not None and is_local and self.are_near(born, writer.step):
+                self.add(born, writer.step)
+            elif born != writer.step:
+                self._row[writer.step].keep_outside(Reason.WRITES_OUTSIDE.refusal())
+
+    def uncut(self) -> set[int]:
+        """The steps that no piece may start at."""
+        return {step for step, ties in enumerate(itertools.accumulate(self._changes)) if ties}
+
+
+def _beside_barriers(operations: list[_Operation], last_step: int) -> set[int]:
+    """The steps that follow a barrier, or are one. The graph's two ends count as barriers."""
+    start = _Operation(-1, Role.BARRIER, 0)
+    end = _Operation(last_step, Role.BARRIER, 0)
+    places: set[int] = set()
+    for before, after in itertools.pairwise((start, *operations, end)):
+        if Role.BARRIER in (before.role, after.role):
+            places.update(range(before.step + 1, after.step + 1))
+    return places
 
 
 def find_cuts(steps: Steps, *, relaxed: bool, fuses_matmuls: bool) -> tuple[list[int], list[int]]:
@@ -136,35 +199,13 @@ def find_cuts(steps: Steps, *, relaxed: bool, fuses_matmuls: bool) -> tuple[list
     belong with something far away, such as a write to an input, are marked to stay outside.
     """
     flow = _Flow(steps, Role.FUSIBLE if fuses_matmuls else Role.MATMUL)
-    ties = [0] * (len(steps.row) + 1)
-
-    def keep_outside(index: int, why: str) -> None:
-        steps.row[index].outside_because = steps.row[index].outside_because or why
-
-    def is_near(first: int, last: int) -> bool:
-        return last - first <= len(steps.row) // 3
-
+    ties = _Ties(steps)
     for memory in flow.memories:
-        pairs, writes = list(_fusions(memory, relaxed=relaxed)), [u for u in memory.uses if u[1]]
-        born = memory.maker.step if memory.maker and _stretches(writes) < _EVERYWHERE else None
-        for writer, _ in writes:
-            if born is not None and is_near(born, writer.step):
-                pairs.append((born, writer.step))
-            elif not memory.maker or memory.maker.step != writer.step:
-                keep_outside(writer.step, "it writes a tensor from outside")
-        for first, last in pairs:
-            if is_near(first, last):
-                ties[first + 1] += 1
-                ties[last + 1] -= 1
-            else:
-                for end in (first, last):
-                    keep_outside(end, "it may fuse with a node far away")
-    tied, weights = list(itertools.accumulate(ties)), [0] * len(steps.row)
+        ties.add_writes(memory)
+        for first, last in _fusions(memory, relaxed=relaxed):
+            ties.add(first, last)
+    weights = [0] * len(steps.row)
     for operation in flow.operations:
         weights[operation.step] += 1
-    ends = _Operation(-1, Role.BARRIER, 0), _Operation(len(steps.row) - 1, Role.BARRIER, 0)
-    cuts: set[int] = set()  # the last step is the graph's output
-    for before, after in itertools.pairwise((ends[0], *flow.operations, ends[1])):
-        if Role.BARRIER in (before.role, after.role):
-            cuts.update(range(before.step + 1, after.step + 1))
-    return sorted(cut for cut in cuts if not tied[cut]), weights
+    cuts = _beside_barriers(flow.operations, len(steps.row) - 1) - ties.uncut()
+    return sorted(cuts), weights

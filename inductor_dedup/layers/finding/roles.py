@@ -11,11 +11,14 @@ import operator
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from ...support.patching import find
-from ...support.tensors import certainly, is_dense, span
+from ...support.origins import package_of
+from ...support.patching import find, find_function
+from ...support.tensors import certainly, is_dense, span, storage_of
+from ..reasons import Reason
 
 
 class Role(enum.Enum):
@@ -45,6 +48,12 @@ _MATMULS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm"}
 _RANDOM = ("rand", "bernoulli", "normal", "uniform", "multinomial", "exponential", "gumbel")
 _SCALARS = (int, torch.SymInt, torch.SymBool)
 _PURE_MODULES = ("torch", "_operator", "operator", "math", "builtins")
+
+_inductor_settings = find("torch._inductor:config")
+_mutated_tensors = find_function("torch._higher_order_ops.triton_kernel_wrap:get_mutated_tensors")
+_has_effects = find("torch._higher_order_ops.effects:has_effects")
+# Before torch 2.10 it also takes the arguments, to look for script objects.
+_NO_ARGUMENTS: tuple[object, ...] = () if _has_effects.__code__.co_argcount == 1 else ((), {})
 
 
 def name_of(node: Node) -> str:
@@ -76,7 +85,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def memory_of(tensor: torch.Tensor) -> int:
     """Equal for tensors that share their storage."""
-    return int(tensor.untyped_storage()._cdata) if is_plain(tensor) else id(tensor)
+    return storage_of(tensor) if is_plain(tensor) else id(tensor)
 
 
 def fills(view: torch.Tensor, base: torch.Tensor) -> bool:
@@ -92,12 +101,13 @@ def aliased_input(node: Node) -> Node | None:
     return next((each for each in inputs if results == set(map(memory_of, tensors_of(each)))), None)
 
 
-def library_op(target: Any) -> Any:
+def library_op(target: object) -> OpOverload | None:
     """The overload of an op from outside ATen, or None."""
     if isinstance(target, torch._ops.OpOverloadPacket):
         target = getattr(target, target.overloads()[0])
-    is_op = isinstance(target, torch._ops.OpOverload)
-    return target if is_op and target.namespace not in ("aten", "prims") else None
+    if isinstance(target, OpOverload) and target.namespace not in ("aten", "prims"):
+        return target
+    return None
 
 
 def _argument(node: Node, index: int, name: str, default: object) -> Any:
@@ -117,11 +127,14 @@ def _is_random(node: Node) -> bool:
 def _is_torchs(node: Node) -> bool:
     """Whether it calls a function that means the same whenever it is called."""
     module = getattr(node.target, "__module__", None) or "torch"  # a builtin method has none
-    return node.op != "call_module" and module.partition(".")[0] in _PURE_MODULES
+    return node.op != "call_module" and package_of(module) in _PURE_MODULES
 
 
 def role_of(node: Node) -> Role:
-    name, value = name_of(node), value_of(node)
+    name = name_of(node)
+    value = value_of(node)
+    if node.op == "output":
+        return Role.STATE
     if node.op == "placeholder":
         return Role.INPUT
     if node.op == "get_attr":
@@ -151,11 +164,10 @@ def written_by(node: Node) -> list[Node]:
     """The inputs whose memory a node writes."""
     written: Any = []
     if name_of(node) == LAUNCH:
-        given: Any = node.kwargs
-        analyse = find("torch._higher_order_ops.triton_kernel_wrap:get_mutated_tensors")
+        given = node.kwargs
         values = dict(torch.fx.map_arg(given["kwargs"], value_of))
         indices = given["kernel_idx"], given["constant_args_idx"]
-        names = analyse(*indices, values, given["tma_descriptor_metadata"])
+        names = _mutated_tensors(*indices, values, given["tma_descriptor_metadata"])
         written = [given["kwargs"].get(name) for name in names]
     elif op := library_op(node.target):
         for index, each in enumerate(op._schema.arguments):
@@ -166,40 +178,43 @@ def written_by(node: Node) -> list[Node]:
     return [each for each in tree_leaves(written) if isinstance(each, Node)]
 
 
-def splits_cuda_graphs(op: Any) -> bool:
+def splits_cuda_graphs(op: OpOverload) -> bool:
     """Whether Inductor starts a new partition at this op."""
-    listed = getattr(find("torch._inductor:config"), "custom_should_partition_ops", ())
+    listed = getattr(_inductor_settings, "custom_should_partition_ops", ())
     name = op.name()
-    return torch._C.Tag.cudagraph_unsafe in op.tags or bool({name, name.split(".")[0]} & {*listed})
+    return torch.Tag.cudagraph_unsafe in op.tags or bool({name, name.split(".")[0]} & {*listed})
 
 
-def why_op_stays_outside(op: Any) -> str | None:
-    """What keeps an op out of every piece, whatever it is given."""
+def check_op(op: OpOverload) -> None:
+    """Raises ``UnshareableError`` for an op that no piece may hold, whatever it is given."""
     if splits_cuda_graphs(op):
-        return "it cannot be captured in a CUDA graph"
+        raise Reason.NO_CUDA_GRAPH.error()
     if "c10d" in op.namespace or op.namespace in ("_dtensor", "fsdp", "symm_mem"):
-        return "it is a collective"
-    if find("torch._higher_order_ops.effects:").has_effects.__code__.co_argcount == 1:
-        effects = find("torch._higher_order_ops.effects:has_effects")(op)
-    else:  # before torch 2.10 it also looks at the arguments, for script objects
-        effects = find("torch._higher_order_ops.effects:has_effects")(op, (), {})
-    return "it has side effects" if effects else None
+        raise Reason.COLLECTIVE.error()
+    if _has_effects(op, *_NO_ARGUMENTS):
+        raise Reason.SIDE_EFFECTS.error()
 
 
-def why_outside(node: Node) -> str | None:
-    """What keeps a node out of every piece, apart from its arguments."""
+def check_library_op(op: OpOverload) -> None:
+    """The same for an op from outside ATen, whose arguments cannot switch its randomness off."""
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        raise Reason.RANDOM.error()
+    check_op(op)
+
+
+def check_node(node: Node) -> None:
+    """Raises ``UnshareableError`` for a node that no piece may hold, apart from its arguments."""
     name = name_of(node)
     if op := library_op(node.target):
-        random = torch._C.Tag.nondeterministic_seeded in op.tags
-        return "it draws random numbers" if random else why_op_stays_outside(op)
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return None if name in (LAUNCH, *WRAPPERS) else "it has a subgraph of its own"
-    if _is_random(node):
-        return "it draws random numbers"
-    if not _is_torchs(node):
-        return "it is not one of torch's functions"
-    if "as_strided" in name or "storage" in name:
-        return "it depends on where a tensor lies in memory"
-    if value_of(node) is None and node.target is not operator.setitem and node.op != "get_attr":
-        return "it has side effects"
-    return None
+        check_library_op(op)
+    elif isinstance(node.target, torch._ops.HigherOrderOperator):
+        if name not in (LAUNCH, *WRAPPERS):
+            raise Reason.CONTROL_FLOW.error()
+    elif _is_random(node):
+        raise Reason.RANDOM.error()
+    elif not _is_torchs(node):
+        raise Reason.FOREIGN_FUNCTION.error()
+    elif "as_strided" in name or "storage" in name:
+        raise Reason.ADDRESSES.error()
+    elif value_of(node) is None and node.target is not operator.setitem:
+        raise Reason.SIDE_EFFECTS.error()

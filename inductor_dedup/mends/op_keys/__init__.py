@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...context import Context
 from ...fingerprint import IndescribableError, describe, source_of
-from ...support.patching import Patches, find, find_function
+from ...support.patching import Patches, find
 from ...tracing.declarations import jit_function, kernel_facts
 from ...tracing.graphs import nodes_of, op_definition, triton_op_name
 from ...tracing.kernel_source import source_with_helpers

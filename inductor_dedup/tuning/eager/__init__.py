@@ -21,7 +21,6 @@ from ...store import triton_cache
 from ...support import inductor_config, machine
 from ...support.memo import Memo
 from ...support.patching import Patches
-from ...values import record_modes
 from ...values.configs import Fields, label
 from ...values.identities import Source
 from .. import gpu_state, redis_client, search, timing

@@ -1,0 +1,234 @@
+"""Each reason for not sharing has a program here, which is right and is reported with it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import split
+from stacks import WIDTH, Bend, Layer, check, kept_apart, pieces, stack, through
+from support import TORCH
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+import inductor_dedup
+from inductor_dedup.layers.reasons import Reason
+
+pytestmark = pytest.mark.usefixtures("installed")
+DEPTH = 7
+PIECE, WHOLE = "a repeated layer", "the whole graph"
+
+
+@dataclass
+class Program:
+    """A stack whose layers have `middle` between their matmuls, run inside `around`."""
+
+    reason: Reason
+    title: str
+    middle: Callable = torch.tanh
+    detail: str | None = None
+    around: Callable = lambda layers, x: through(layers)(x)
+    train: bool = False
+    settings: dict = field(default_factory=dict)  # for torch's configs, by their full names
+    since: tuple = (2, 9)
+    needs_gpu: bool = False
+
+
+def custom_op(name, body, *, fake=torch.empty_like, **declared):
+    op = torch.library.custom_op(
+        f"refusals::{name}", body, schema="(Tensor x) -> Tensor", mutates_args=(), **declared
+    )
+    op.register_fake(fake)
+    op.register_autograd(lambda ctx, grad: grad)
+    return op
+
+
+seeded = custom_op("seeded", torch.clone, tags=[torch.Tag.nondeterministic_seeded])
+gappy = custom_op("gappy", lambda x: with_gaps(x).copy_(x), fake=lambda x: with_gaps(x))
+plain = custom_op("plain", torch.clone)
+
+
+def with_gaps(x):
+    return x.new_empty_strided(x.shape, (2 * WIDTH, 1))
+
+
+def in_backward(name, gradient):
+    """An op that is harmless in Dynamo's graph. Only its backward formula shows the reason."""
+    op = custom_op(name, torch.clone)
+    op.register_autograd(lambda ctx, grad: gradient(grad))
+    return op
+
+
+@torch.library.custom_op(
+    "refusals::seeded_in_place", mutates_args=["x"], tags=[torch.Tag.nondeterministic_seeded]
+)
+def seeded_in_place(x: torch.Tensor) -> None:
+    pass
+
+
+def through_seeded_in_place(grad):
+    seeded_in_place(copy := grad.clone())
+    return copy
+
+
+@torch.compiler.allow_in_graph
+def foreign(x):
+    return x.sin()
+
+
+def annotated(x):
+    with torch.fx.traceback.annotate({"stage": 1}):
+        return x.sin()
+
+
+def without_grad(x):
+    with torch.no_grad():
+        scale = x.abs().mean()
+    return x * scale
+
+
+def with_policy(x):
+    return checkpoint(torch.sin, x, use_reentrant=False, context_fn=CONTEXTS)
+
+
+CONTEXTS = functools.partial(
+    create_selective_checkpoint_contexts, lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE
+)
+
+
+def with_assertion(x):
+    torch._assert_async(x.abs().sum() >= 0)
+    return x.sin()
+
+
+def between(step):
+    """Runs `step` on the tensor between two halves of the stack."""
+    return lambda layers, x: through(layers[3:])(step(through(layers[:3])(x)))
+
+
+def hooked(x):
+    x.register_hook(lambda grad: 2 * grad)
+    return x
+
+
+def far_apart(layers, x):
+    early = [x.sin(), x.cos(), x.sin(), x.cos(), x.sin()]
+    return through(layers)(x) + early[0] + early[1] + early[2] + early[3] + early[4]
+
+
+def as_subclass(layers, x):
+    both = TwoTensor(x, x + 1)
+    for _ in range(DEPTH):
+        both = both.sin()
+    return through(layers)(x) + both.a
+
+
+def under_hooks(layers, x):
+    with torch.autograd.graph.disable_saved_tensors_hooks("none here"):
+        return through(layers)(x)
+
+
+def under_forward_ad(layers, x):
+    with torch.autograd.forward_ad.dual_level():
+        return through(layers)(x)
+
+
+def unaligned_gradient(layers, x):
+    results = [x := split(Bend.apply(layer(x), 0.5)) for layer in layers]
+    tail = Bend.apply(layers[0](results[-1]), 0.5)
+    return torch.cat([x.new_zeros(1), tail.flatten()])
+
+
+def setting(name, value=True):
+    return Program(Reason.SETTING, WHOLE, detail=name.rpartition(".")[2], settings={name: value})
+
+
+PROGRAMS = {
+    "as_strided": Program(
+        Reason.ADDRESSES, "as_strided", lambda x: x.as_strided(x.shape, x.stride()).sin()
+    ),
+    "annotation": Program(Reason.ANNOTATED, "sin", annotated, since=(2, 10)),
+    "policy": Program(Reason.CHECKPOINT_POLICY, "tag_activation_checkpoint", with_policy),
+    "cond": Program(
+        Reason.CONTROL_FLOW,
+        "cond",
+        lambda x: torch.cond(x.shape[0] > x.new_ones(()), torch.sin, torch.cos, [x]),
+    ),
+    "nonzero": Program(
+        Reason.DATA_DEPENDENT,
+        "nonzero",
+        lambda x: x + x.nonzero().sum() / 1024,
+        settings={"_dynamo.capture_dynamic_output_shape_ops": True},
+    ),
+    "allow_in_graph": Program(Reason.FOREIGN_FUNCTION, "foreign", foreign),
+    "far apart": Program(Reason.FUSES_FAR_AWAY, "cos", around=far_apart),
+    "no_grad": Program(Reason.MODE_CHANGE, "_set_grad_enabled", without_grad, train=True),
+    "partition": Program(Reason.NO_CUDA_GRAPH, "split", split),
+    "partition in backward": Program(
+        Reason.NO_CUDA_GRAPH, PIECE, in_backward("splitting", split), train=True
+    ),
+    "complex": Program(Reason.NOT_PLAIN, "complex", lambda x: torch.complex(x, x).abs()),
+    "complex in backward": Program(
+        Reason.NOT_PLAIN,
+        PIECE,
+        in_backward("complex", lambda grad: torch.complex(grad, grad).real),
+        train=True,
+    ),
+    "complex number": Program(
+        Reason.OPAQUE_VALUE, "full", lambda x: x * torch.full((), 1 + 0j, dtype=x.dtype), "complex"
+    ),
+    "seeded op": Program(Reason.RANDOM, "seeded", seeded),
+    "random in backward": Program(
+        Reason.RANDOM,
+        PIECE,
+        in_backward("noisy", lambda grad: grad + 0 * torch.rand_like(grad)),
+        train=True,
+        since=(2, 10),
+    ),
+    "seeded write in backward": Program(
+        Reason.RANDOM, PIECE, in_backward("writing", through_seeded_in_place), train=True
+    ),
+    "assertion": Program(Reason.SIDE_EFFECTS, "_assert_async", with_assertion),
+    "constant": Program(
+        Reason.CONSTANT, PIECE, lambda x: x * x.new_tensor([0.5] * WIDTH), needs_gpu=True
+    ),
+    "convolution": Program(
+        Reason.CONVOLUTION, PIECE, lambda x: F.conv1d(x[:, None], x[None, :1, :1])[:, 0]
+    ),
+    "gaps": Program(Reason.GAPS, PIECE, lambda x: split(gappy(x)).sin()),
+    "saved gaps": Program(Reason.GAPS, PIECE, lambda x: gappy(x).sin(), train=True),
+    "forward ad": Program(Reason.TRANSFORMED, PIECE, around=under_forward_ad),
+    "two devices": Program(
+        Reason.TWO_DEVICES, PIECE, lambda x: x.cpu().sin().cuda(), needs_gpu=True
+    ),
+    "unaligned gradient": Program(Reason.UNALIGNED, WHOLE, around=unaligned_gradient, train=True),
+    "t_": Program(Reason.CHANGES_IN_PLACE, WHOLE, lambda x: x.t().sin().t_(), "t_"),
+    "hook": Program(
+        Reason.WATCHES_GRADIENTS, WHOLE, detail="register_hook", around=between(hooked), train=True
+    ),
+    "a setting": setting("_inductor.memory_planning"),
+    "a memory budget": setting("_functorch.activation_memory_budget", 0.5),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_reason(device, name):
+    program = PROGRAMS[name]
+    if program.since > TORCH or (program.needs_gpu and device != "cuda"):
+        pytest.skip("the program cannot be compiled here")
+    layers = stack(device, lambda _: Layer(program.middle), DEPTH)
+    with pytest.MonkeyPatch.context() as patch:
+        for path, value in program.settings.items():
+            patch.setattr(f"torch.{path.replace('.', '.config.')}", value)
+        check(layers, train=program.train, fn=functools.partial(program.around, layers))
+    assert f"{program.title}: {program.reason.refusal(program.detail).message}" in kept_apart()
+    if program.title == WHOLE:
+        assert pieces() == (0, 0)
+    remedies = inductor_dedup.report().advice
+    assert remedies.get(f"layers {program.reason.name.lower()}") == program.reason.remedy
