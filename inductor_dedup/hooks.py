@@ -1,4 +1,4 @@
-"""The moments that several stages act at: a traced launch, a kernel's text, a compile."""
+"""The moments that several stages act at. One wrapper sits on each, and calls them in order."""
 
 from __future__ import annotations
 
@@ -48,6 +48,23 @@ def wrap_launches(context: Wiring, patches: Patches) -> None:
 
     path = "torch._higher_order_ops.triton_kernel_wrap:TritonHOPifier.call_triton_kernel"
     patches.wrap(path, launch, "self", "variable", "args", "kwargs", "tx")
+
+
+def wrap_analyses(context: Wiring, patches: Patches) -> None:
+    """Act each time that torch asks which pointers a launch writes."""
+    # Imported here, so that a torch which breaks one of them spares the other hooks.
+    from .mends import failed_analysis
+    from .tracing.analysis_calls import AnalysisCall, intercept_analysis
+
+    stages = context.attached
+
+    def analyse(call: AnalysisCall) -> Any:
+        if not context.enabled():
+            return call.stock()
+        written = stages.analyse.written(call) if stages.analyse else call.stock()
+        return failed_analysis.completed(call, written) if "define" in context.active else written
+
+    intercept_analysis(patches, analyse)
 
 
 def wrap_kernel_texts(context: Wiring, patches: Patches) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from .building import loading
 from .codegen import wrapper_calls
 from .codegen.define import Definer
-from .mends import compiler_options, failed_analysis, fx_workers, reset_arguments
+from .mends import compiler_options, fx_workers, reset_arguments
 from .support.patching import Patches
 from .tuning import added_tunings, first_launch
 from .tuning.best_config import stocks_choice
@@ -38,7 +38,6 @@ class Pipeline:
         first_launch.intercept(patches, self.tune, self._observer, catch_faults)
         reset_arguments.ignore_grid_sizes(patches)
         fx_workers.keep_kernels_here(patches, context.enabled, catch_faults)
-        failed_analysis.keep_launches(patches, context.enabled)
 
     def define(self, call: wrapper_calls.DefineCall) -> Any:
         """Inductor is writing a call site, and needs a definition for it to refer to."""

@@ -12,6 +12,7 @@ import inductor_dedup
 from inductor_dedup import testing
 from inductor_dedup.cli import main
 
+pytest.register_assert_rewrite("stacks", "support")
 DEVICE = testing.enable()
 
 

@@ -7,27 +7,22 @@ launch seems to write nothing, and is removed as dead code. Needless from torch 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
-from ..support.patching import Patches, exists, find
+from ..support.patching import find
+from ..tracing.analysis_calls import ANALYSIS, SCALARS_ARE_FOLDED, AnalysisCall
+from ..tracing.graphs import code_names
 
-_ANALYSIS = "torch._higher_order_ops.triton_kernel_wrap:identify_mutated_tensors"
+_TensorBox = find("torch._inductor.ir:TensorBox")
+_NAMES_IN_STOCK = code_names(inspect.unwrap(find(ANALYSIS)).__code__)
+_IS_NEEDED = SCALARS_ARE_FOLDED and "TensorBox" not in _NAMES_IN_STOCK
 
 
-def keep_launches(patches: Patches, enabled: Callable[[], bool]) -> None:
+def completed(call: AnalysisCall, written: Any) -> Any:
     """Where Inductor is told that a launch writes nothing, have it write all of its tensors.
 
     A launch that really writes nothing has been removed from the graph before Inductor sees it.
     """
-    if not exists(_ANALYSIS) or "TensorBox" in inspect.unwrap(find(_ANALYSIS)).__code__.co_names:
-        return
-    tensor = find("torch._inductor.ir:TensorBox")
-
-    def identify(original: Any, kernel: Any, kwargs: Any, *more: Any, **named: Any) -> Any:
-        written = original(kernel, kwargs, *more, **named)
-        if written or not enabled():
-            return written
-        return [name for name, value in kwargs.items() if isinstance(value, tensor)]
-
-    patches.wrap(_ANALYSIS, identify, "kernel", "kwargs")
+    if written or not _IS_NEEDED:
+        return written
+    return [name for name, value in call.arguments.items() if isinstance(value, _TensorBox)]

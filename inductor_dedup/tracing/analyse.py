@@ -1,4 +1,4 @@
-"""Analyse once: memoise which pointers a kernel writes, and its text with its helpers'."""
+"""The ``analyse`` stage: memoises which pointers a kernel writes, and its text with helpers."""
 
 from __future__ import annotations
 
@@ -28,11 +28,9 @@ class AnalysisMemo:
         self._context, self._catch_faults = context, context.fault_catcher("analyse")
         self._answers: Memo[Any] = context.memo()
         self._closures: Memo[str] = context.memo()
-        analysis_calls.intercept_analysis(patches, self._analyse)
 
-    def _analyse(self, call: analysis_calls.AnalysisCall) -> Any:
-        if not self._context.enabled():
-            return call.stock()
+    def written(self, call: analysis_calls.AnalysisCall) -> Any:
+        """What ``call.stock()`` gives."""
         with self._context.ledger.timing("analyse"):
             return self._answer(call)
 

@@ -20,6 +20,11 @@ from .declarations import jit_function
 
 _MODULE = "torch._higher_order_ops.triton_kernel_wrap"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, sympy.Expr)
+_TENSORS = (find("torch._subclasses:FakeTensor"), find("torch._inductor.ir:TensorBox"))
+
+# Before torch 2.12, each scalar's value is compiled in, and can remove a branch.
+SCALARS_ARE_FOLDED = not exists(f"{_MODULE}:identify_accessed_tensors")
+ANALYSIS = f"{_MODULE}:identify_{'mutated' if SCALARS_ARE_FOLDED else 'accessed'}_tensors"
 _warnings: contextvars.ContextVar[list[object]] = contextvars.ContextVar("warnings")
 
 
@@ -30,8 +35,6 @@ class AnalysisCall:
     kernel: Any
     arguments: dict[str, Any]
     descriptors: Any
-    tensor_types: tuple[type, ...]
-    scalars_are_folded: bool  # each scalar's value is compiled in, and can remove a branch
     stock: Callable[[], Any]
 
     def identity(self) -> Analysis:
@@ -41,13 +44,11 @@ class AnalysisCall:
         at_run_time = {p.name for p in function.params if not p.is_constexpr}
         fields = []
         for name, value in sorted(arguments.items()):
-            if isinstance(value, self.tensor_types):
-                text = f"*{value.dtype}"  # type: ignore[attr-defined]
+            if isinstance(value, _TENSORS):
+                text = f"*{value.dtype}"
             elif isinstance(value, _SYMBOLIC):
                 text = "symbolic"  # stock analyses every symbol as the number 2
-            elif (
-                type(value) in (int, float) and name in at_run_time and not self.scalars_are_folded
-            ):
+            elif type(value) in (int, float) and name in at_run_time and not SCALARS_ARE_FOLDED:
                 text = scalar_class(value)
             else:
                 text = describe(value)
@@ -74,10 +75,6 @@ class AnalysisCall:
 
 def intercept_analysis(patches: Patches, answer: Callable[[AnalysisCall], Any]) -> None:
     """Have ``answer`` serve every request for the mutation analysis."""
-    # The release that renamed the function also stopped folding scalars.
-    folded = not exists(f"{_MODULE}:identify_accessed_tensors")
-    name = "identify_mutated_tensors" if folded else "identify_accessed_tensors"
-    tensor_types = (find("torch._subclasses:FakeTensor"), find("torch._inductor.ir:TensorBox"))
 
     def identify(
         original: Any,
@@ -92,14 +89,12 @@ def intercept_analysis(patches: Patches, answer: Callable[[AnalysisCall], Any]) 
 
         if more or named:
             return stock()
-        return answer(
-            AnalysisCall(kernel, dict(kwargs), tma_descriptor_metadata, tensor_types, folded, stock)
-        )
+        return answer(AnalysisCall(kernel, dict(kwargs), tma_descriptor_metadata, stock))
 
     def warning(original: Any, *args: Any, stacklevel: int = 1, **kwargs: Any) -> None:
         # Stock swallows a failure, and this warning is the only sign of it.
         _warnings.get([]).append(args)
         original(*args, stacklevel=stacklevel + 2, **kwargs)
 
-    patches.wrap(f"{_MODULE}:{name}", identify, "kernel", "kwargs", "tma_descriptor_metadata")
+    patches.wrap(ANALYSIS, identify, "kernel", "kwargs", "tma_descriptor_metadata")
     patches.wrap(f"{_MODULE}:log.warning", warning)

@@ -124,7 +124,7 @@ def test_the_search_for_kernels_reads_each_module_once(device, installed):
 
 def test_dynamos_cache_keeps_our_graphs_and_stocks_apart(tmp_path):
     code = """
-        import torch, inductor_dedup
+        import os, torch, inductor_dedup
         from inductor_dedup import testing
         device = testing.enable()
         import triton
@@ -149,11 +149,13 @@ def test_dynamos_cache_keeps_our_graphs_and_stocks_apart(tmp_path):
             print(f"{is_right},{counters['stats']['unique_graphs']}")
 
         run()
-        inductor_dedup.install(strict=True, enabled=False)
+        os.environ["INDUCTOR_DEDUP"] = "0"
+        inductor_dedup.install(strict=True)
         run(**{FLAG: True})
         run()
         inductor_dedup.uninstall()
-        inductor_dedup.install(strict=True, enabled=True)
+        del os.environ["INDUCTOR_DEDUP"]
+        inductor_dedup.install(strict=True)
         run()
         run(**{FLAG: False})
         inductor_dedup.uninstall()

@@ -11,10 +11,15 @@ STEPS = 3
 
 
 @pytest.fixture
-def llama():
+def llama(monkeypatch):
     transformers = pytest.importorskip("transformers")
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from liger_kernel.ops import LigerRopeFunction
+    from liger_kernel.transformers import apply_liger_kernel_to_llama, monkey_patch
 
+    def rope(q, k, cos, sin):  # without the wrapper that hides it from Dynamo
+        return LigerRopeFunction.apply(q, k, cos, sin, None, 1)
+
+    monkeypatch.setattr(monkey_patch, "liger_rotary_pos_emb", rope)
     apply_liger_kernel_to_llama(fused_linear_cross_entropy=False)  # RMSNorm, RoPE and SwiGLU
     config = transformers.LlamaConfig(
         vocab_size=32,

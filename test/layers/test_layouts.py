@@ -48,7 +48,7 @@ def after_a_kernel(layers):
 def test_attentions_gradient_keeps_its_layout(device):
     layers = stack(device, lambda _: PostNorm())
     check_calls(layers, train=True, fn=after_a_kernel(layers), tolerance=1e-3)
-    assert pieces() == (5, 1)
+    assert pieces() == (4, 1)
 
 
 @pytest.mark.gpu
@@ -67,7 +67,7 @@ def test_cudnn_attention_gets_the_right_gradients(device):
     for run in (torch.compile(fn), fn):
         for got, right in zip(gradients(run, x.bfloat16()), wanted, strict=True):
             assert (got - right).norm() < 0.05 * right.norm()
-    assert pieces() == (5, 1)
+    assert pieces() == (4, 1)
 
 
 def test_a_gradient_that_arrives_in_another_layout_than_its_tensor_has(device):

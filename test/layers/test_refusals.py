@@ -1,5 +1,6 @@
 """Each reason for not sharing has a program here, which is right and is reported with it."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -223,9 +224,10 @@ def test_a_reason(device, name):
     if program.since > TORCH or (program.needs_gpu and device != "cuda"):
         pytest.skip("the program cannot be compiled here")
     layers = stack(device, lambda _: Layer(program.middle), DEPTH)
-    with pytest.MonkeyPatch.context() as patch:
+    with contextlib.ExitStack() as patches:
         for path, value in program.settings.items():
-            patch.setattr(f"torch.{path.replace('.', '.config.')}", value)
+            package, setting = path.split(".")
+            patches.enter_context(getattr(torch, package).config.patch({setting: value}))
         check(layers, train=program.train, fn=functools.partial(program.around, layers))
     assert f"{program.title}: {program.reason.refusal(program.detail).message}" in kept_apart()
     if program.title == WHOLE:

@@ -232,11 +232,12 @@ def test_a_library_may_patch_run(when, device, monkeypatch):
 def test_a_warm_launch_runs_none_of_our_code(device, installed):
     kernel, x, files = autotuned(), ramp(100, device), set()
     launch_tuned(kernel, x, 2.0)
-    sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
-    try:
-        launch_tuned(kernel, x, 2.0)
-    finally:
-        sys.setprofile(None)
+    with testing.record(execute=False, launches=False):  # the stand-in's interpreter is patched
+        sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
+        try:
+            launch_tuned(kernel, x, 2.0)
+        finally:
+            sys.setprofile(None)
     ours = {file for file in files if file.startswith(str(ROOT / "inductor_dedup"))}
     assert any("autotuner" in file for file in files)
     assert {file for file in ours if "/testing/" not in file} == set()

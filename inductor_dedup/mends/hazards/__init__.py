@@ -8,16 +8,15 @@ user's classes. No release up to torch 2.16 makes this needless.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from ...context import Context
-from ...support.memo import Memo
 from ...support.patching import Patches, find
 from ...tracing.declarations import jit_function
 from ...tracing.launch import TracedLaunch
 from ..compiler_options import lost_option
+from ..eager_launches import hide_from_dynamo
 from .lost_methods import lost_method
 from .overrides import skipped_change
 
@@ -35,24 +34,16 @@ def _goes_into_a_graph(launch: TracedLaunch) -> bool:
 
 def attach(context: Context, patches: Patches) -> Callable[[TracedLaunch], None]:
     """Returns the function that ends the tracing of a launch which a graph could get wrong."""
-    # Safe to memoise: an entry keeps its kernel alive, and Dynamo guards only on its identity too.
-    verdicts: Memo[tuple[Any, str | None]] = context.memo()
-
-    def cause_in(kernel: Any) -> str | None:
-        key = (id(kernel), len(jit_function(kernel).pre_run_hooks))
-        if (verdict := verdicts.get(key)) is None:
-            verdict = (kernel, skipped_change(kernel))
-            verdicts.put(key, verdict)
-        return verdict[1]
 
     def check(launch: TracedLaunch) -> None:
         cause = None
         with context.faults.catching("hazards"):
-            cause = cause_in(launch.kernel) or lost_method(launch) or lost_option(launch)
+            cause = skipped_change(launch.kernel) or lost_method(launch) or lost_option(launch)
         if cause is None or not _goes_into_a_graph(launch):
             return
         name = jit_function(launch.kernel).__name__
         context.faults.cannot_mend(name, cause)
+        hide_from_dynamo(launch.kernel)
         message = f"inductor_dedup cannot compile a launch of {name}: {cause}"
         if launch.tx is not None:
             launch.tracer.raise_unsupported(message)

@@ -15,8 +15,9 @@ import sympy
 import torch
 
 from ...context import Context
-from ...support.patching import Patches, exists, find
+from ...support.patching import Patches, find
 from ...support.scoping import scoped
+from ...tracing.analysis_calls import SCALARS_ARE_FOLDED
 from ...tracing.declarations import jit_function
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
@@ -38,7 +39,7 @@ def _positions_of(function: Any, tensors: list[str], scalars: tuple[str, ...]) -
 
 def keep_scalars_unknown(context: Context, patches: Patches) -> None:
     """Leave symbolic scalars unknown; and literal ones too, if the analysis fails without."""
-    if exists(f"{_HOPS}:identify_accessed_tensors"):
+    if not SCALARS_ARE_FOLDED:
         return
     parameter, intermediate = find(f"{_HOPS}:Param"), find(f"{_HOPS}:Intermediate")
 

@@ -16,14 +16,11 @@ from contextlib import AbstractContextManager
 
 from ...context import Context
 from ...support.patching import Patches
-from . import compiles
+from . import bases, compiles, copies, eager, frames, inputs, launches, roots
 
 
 def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextManager[None]]:
     """Returns the ``with`` block to put around Inductor's compile of a graph."""
-    # Imported here, so that a torch which breaks one of them does not cost `layers` its `memory`.
-    from . import bases, copies, eager, frames, inputs, launches, roots
-
     inputs.check_inputs(context, patches)
     roots.track(context, patches)
     bases.write_through_bases(context, patches)

@@ -22,7 +22,6 @@ from .compiles import VIEWS, CannotCompileError, OverlapError, StageError
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _functional = find(f"{_HOPS}:triton_kernel_wrapper_functional")
 _mutation = find(f"{_HOPS}:triton_kernel_wrapper_mutation")
-_untraced = find("torch._dynamo:disable")
 _LAUNCH = ("kernel_idx", "constant_args_idx", "grid", "tma_descriptor_metadata")
 
 
@@ -89,12 +88,11 @@ def _uncompiled(gm: GraphModule) -> Callable[[list[Any]], Any]:
     """``gm`` as AOTAutograd expects a compiled graph: a function of a list of inputs."""
     tuned: set[Node] = set()
 
-    @_untraced  # type: ignore[untyped-decorator]
     def run(inputs: list[Any]) -> Any:
         return _Uncompiled(gm, tuned).boxed_run(inputs)
 
-    run._boxed_call = True
-    return run  # type: ignore[no-any-return]
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
 
 
 def rescue_backward_graphs(context: Context, patches: Patches) -> None:

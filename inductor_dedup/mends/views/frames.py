@@ -7,6 +7,7 @@ from typing import Any
 from ...context import Context
 from ...support.patching import Patches, exists, find_function
 from ...support.scoping import scoped
+from ..eager_launches import hide_from_dynamo
 from . import compiles, eager, guards
 
 _BREAK = "torch._dynamo.exc:unimplemented"
@@ -35,6 +36,7 @@ def guard_or_leave_to_eager(context: Context, patches: Patches) -> None:
                 raise
         if not (output.root_tx.one_graph or output.root_tx.error_on_graph_break):
             eager.tell(context, refusal)
+            hide_from_dynamo()
         # Dynamo then runs the frame uncompiled, or under `fullgraph` raises this.
         _break_graph(
             gb_type="A Triton kernel would be miscompiled",
