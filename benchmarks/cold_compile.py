@@ -158,7 +158,8 @@ def make_parser(gpu: bool) -> argparse.ArgumentParser:
 
 
 def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
-    gpu, machine = torch.cuda.is_available(), physical_cores()
+    gpu = torch.cuda.is_available()
+    machine = physical_cores()
     parser = make_parser(gpu)
     options = parser.parse_args(arguments)
     for name in ("repeat", "cores", "jobs", "workers", "limit", "layers"):
@@ -170,7 +171,8 @@ def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     options.jobs = min(options.jobs or (len(machine) if packed else 1), len(machine))
     options.clock = "seconds" if gpu else "cpu_seconds"
 
-    samples, cpus = plan(options), sum(map(len, machine))
+    samples = plan(options)
+    cpus = sum(map(len, machine))
     if not all(1 <= count <= cpus for count in samples.values()):
         parser.error(f"a sample can have from 1 to {cpus} cores here")
     replayed = {sample.workload for sample in samples if times_replay(sample, options)}
@@ -185,7 +187,10 @@ def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
 
 def main() -> int:
     options = parse_arguments()
-    samples, results, problems, summary = plan(options), [], [], None
+    samples = plan(options)
+    results = []
+    problems = []
+    summary = None
     for workload in {sample.workload for sample in samples}:
         search_path(WORKLOADS[workload].releases, options.releases)  # install before any timing
     torch.set_num_threads(1)  # comparing outputs must not take the samples' cores

@@ -50,9 +50,13 @@ class EagerTriton:
     """
 
     def __init__(self, *, keep_tunings: bool = False) -> None:
-        self.builds, self.workers_mib, self.worker_seconds = 0, 0.0, 0.0
+        self.builds = 0
+        self.workers_mib = 0.0
+        self.worker_seconds = 0.0
         self.seconds = self.tuning_seconds = 0.0
-        self._depth, self._tunings, self._keep = threading.local(), {}, keep_tunings
+        self._depth = threading.local()
+        self._tunings = {}
+        self._keep = keep_tunings
         self._listener = triton.knobs.compilation.listener
         triton.knobs.compilation.listener = self._compiled
         _wrap(JITFunction, "_do_compile", self._timed)
@@ -65,7 +69,8 @@ class EagerTriton:
         self.worker_seconds += times.total / 1e6 if isinstance(times, WorkerTimes) else 0
 
     def _timed(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self._depth.value, start = getattr(self._depth, "value", 0) + 1, time.perf_counter()
+        self._depth.value = getattr(self._depth, "value", 0) + 1
+        start = time.perf_counter()
         try:
             return original(*args, **kwargs)
         finally:
@@ -73,7 +78,8 @@ class EagerTriton:
             self.seconds += 0 if self._depth.value else time.perf_counter() - start
 
     def _bench(self, original: Any, tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
-        start, before = time.perf_counter(), self.worker_seconds
+        start = time.perf_counter()
+        before = self.worker_seconds
         try:
             return self._timed(original, tuner, *args, config=config, **kwargs)
         finally:

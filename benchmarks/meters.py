@@ -16,7 +16,8 @@ from torch._dynamo.utils import compilation_time_metrics
 
 def cpu_seconds() -> float:
     """The CPU time of this process and its descendants. `getrusage` omits those still running."""
-    children, ticks = defaultdict(list), {}
+    children = defaultdict(list)
+    ticks = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(OSError):  # it has just ended
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
@@ -35,7 +36,8 @@ def phases(total: float, eager_triton: float) -> dict[str, float]:
     def spent(name: str) -> float:
         return sum(compilation_time_metrics.get(name, ()))
 
-    backend, inductor = spent("OutputGraph.call_user_compiler"), spent("compile_fx_inner")
+    backend = spent("OutputGraph.call_user_compiler")
+    inductor = spent("compile_fx_inner")
     backward = spent("backward._backward_impl")  # compiled at its first call, outside Dynamo
     loading = spent("PyCodeCache.load_by_key_path")
     parts = {

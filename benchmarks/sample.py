@@ -58,7 +58,8 @@ def settings_for(request: dict[str, Any], usual: dict[str, Any]) -> dict[str, An
 def compiled(model: torch.nn.Sequential, serving: str | None, request: dict[str, Any]) -> Any:
     way = {"backend": BACKENDS[serving]} if serving else {"mode": "reduce-overhead"}
     settings = settings_for(request, {**way, "fullgraph": True, "dynamic": False})
-    regional, edited = request["regional"], request["edited"]
+    regional = request["regional"]
+    edited = request["edited"]
     if not regional:
         # Not model.compile(): Dynamo skips nn.Sequential's frame and would go layer by layer.
         return torch.compile(lambda x: model(edit(x) if edited else x), **settings)
@@ -154,14 +155,16 @@ def measure(request: dict[str, Any], folder: Path, gpu_lock: IO[str]) -> Iterato
         return subject.step(run, x)
 
     with testing.record(launches=False, execute=request["launch"]) as seen:
-        cpu_before, start = meters.cpu_seconds(), time.perf_counter()
+        cpu_before = meters.cpu_seconds()
+        start = time.perf_counter()
         (folder / "started").touch()
         if request["install"] is not None:
             inductor_dedup.install(strict=True, **request["install"])
         eager = EagerTriton(keep_tunings=request["audit"])
         run = subject.model if request["eager"] else subject.compile()
         outputs = [corner(output) for x in subject.inputs for output in step(x)]
-        seconds, cpu_seconds = time.perf_counter() - start, meters.cpu_seconds() - cpu_before
+        seconds = time.perf_counter() - start
+        cpu_seconds = meters.cpu_seconds() - cpu_before
     torch.save(outputs, folder / "outputs.pt")
     result = {
         "device": torch.cuda.get_device_name() if gpu else "stand-in",

@@ -76,9 +76,12 @@ class Process:
     def __init__(
         self, sample: Sample, cpus: list[int], root: Path, options: argparse.Namespace
     ) -> None:
-        self.sample, self.cpus, self.limit = sample, cpus, options.limit
+        self.sample = sample
+        self.cpus = cpus
+        self.limit = options.limit
         self.workers = 1 if sample.workload in SERVING else options.workers or len(cpus)
-        self.folder, mode = sample.folder(root), MODES[sample.mode]
+        self.folder = sample.folder(root)
+        mode = MODES[sample.mode]
         self.folder.mkdir()
         request = {
             "workload": sample.workload,
@@ -150,7 +153,8 @@ def run_all(plan: dict[Sample, int], root: Path, options: argparse.Namespace) ->
     finished: dict[Sample, bool] = {}  # whether it left complete caches
 
     def may_start(sample: Sample) -> bool:
-        owner, active = sample.cache_owner(), [process.sample for process in running]
+        owner = sample.cache_owner()
+        active = [process.sample for process in running]
         if owner != sample and owner not in finished:
             return False
         if times_replay(sample, options):

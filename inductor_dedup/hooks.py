@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.fx import GraphModule
 
 from .caches import keys
-from .support.patching import Patches, Wrapper
+from .support.patching import Patches, Stock, Wrapper
 from .tracing import declarations
 from .tracing.launch import TracedLaunch
 from .wiring import Wiring
+
+if TYPE_CHECKING:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables.functions import TritonKernelVariable
+    from torch._higher_order_ops.triton_kernel_wrap import TritonHOPifier
+    from triton.runtime.jit import JITFunction
+
 
 _CUDA_GRAPHS = "torch._inductor.cudagraph_trees:CUDAGraphTreeManager"
 _PARTS = {  # none of these runs in a warm step
@@ -27,7 +34,14 @@ def wrap_launches(context: Wiring, patches: Patches) -> None:
     """Act each time that Dynamo, or the body of a ``triton_op``, traces ``kernel[grid](...)``."""
     stages = context.attached
 
-    def launch(original: Any, hopifier: Any, variable: Any, args: Any, kwargs: Any, tx: Any) -> Any:
+    def launch(
+        original: Stock,
+        hopifier: TritonHOPifier,
+        variable: TritonKernelVariable,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tx: InstructionTranslator | None,
+    ) -> Any:
         traced = TracedLaunch(hopifier, variable, args, kwargs, tx)
         with ExitStack() as stack:
             if context.enabled():
@@ -75,7 +89,7 @@ def wrap_kernel_texts(context: Wiring, patches: Patches) -> None:
 
     stages = context.attached
 
-    def text(original: Any, kernel: Any, *more: Any, **named: Any) -> Any:
+    def text(original: Stock, kernel: JITFunction, *more: Any, **named: Any) -> Any:
         epilogue = next(iter((*more, *named.values())), None)
 
         def stock() -> Any:
@@ -113,7 +127,7 @@ def wrap_frames(context: Wiring, patches: Patches) -> None:
     """Act around Dynamo's compile of each frame."""
     stages = context.attached
 
-    def compile_frame(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def compile_frame(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         with context.observer.part("dynamo"):
             return _inside([stages.stack], original)(*args, **kwargs)
 
@@ -126,7 +140,7 @@ def wrap_compiles(
     """Act around each graph's compile, hits in either cache and backward graphs too."""
     stages = context.attached
 
-    def compile_graph(part: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def compile_graph(part: str, original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         with context.observer.part(part), ExitStack() as stack:
             if stages.views:
                 stack.enter_context(stages.views())
@@ -135,11 +149,11 @@ def wrap_compiles(
             stack.enter_context(keys.checking_hits())
             return original(*args, **kwargs)
 
-    def whole(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def whole(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         compile_it = functools.partial(compile_graph, "aot_autograd", original)
         return _inside([stages.stack], compile_it)(*args, **kwargs)
 
-    def lowered(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def lowered(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         compile_it = functools.partial(compile_graph, "inductor", original)
         return _inside([stages.stack, stages.layers], compile_it)(*args, **kwargs)
 
@@ -151,7 +165,7 @@ def wrap_compiles(
 def time_phases(context: Wiring, patches: Patches) -> None:
     """Time the parts of a cold start that no stage has a hand in."""
 
-    def timed(part: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def timed(part: str, original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         with context.observer.part(part):
             return original(*args, **kwargs)
 

@@ -18,7 +18,7 @@ from .reporting.reports import Report
 from .settings import Settings
 from .stages import STAGES, TABLE, Moment, Stage
 from .support import imports, inductor_config
-from .support.patching import Patches
+from .support.patching import Patches, Stock
 from .wiring import Wiring
 
 _IMPORTS = {  # the import of any one of these modules is the moment
@@ -230,7 +230,7 @@ class Installation:
         return keys.ours() if keys else None
 
     def _set_trace_alarms(self) -> None:
-        def alarm(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def alarm(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
             self._about_to_compile()
             return original(*args, **kwargs)
 

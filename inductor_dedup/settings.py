@@ -14,7 +14,8 @@ from .errors import SettingsError
 from .stages import STAGES, TRACE_STAGES
 from .values.record_modes import RECORD_MODES, RecordMode
 
-_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("0", "false", "no", "off")
 
 
 def _boolean(name: str, value: object) -> bool:

@@ -32,7 +32,8 @@ class Stage(NamedTuple):
     moment: Moment = Moment.COMPILER  # before which it is not imported
 
 
-_TRACED, _DEFINED = ("launch_hook",), ("launch_hook", "define")
+_TRACED = ("launch_hook",)
+_DEFINED = ("launch_hook", "define")
 TABLE = (  # in the order of attaching
     Stage("launch_hook", "hooks:wrap_launches", public=False),
     Stage("frame_hook", "hooks:wrap_frames", public=False),

@@ -1,26 +1,23 @@
 """Helpers that several test files use."""
 
 import contextlib
-import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
-import textwrap
 from pathlib import Path
 
 import torch
 import triton
 import triton.language as tl
 from cases import STATIC, blocks, launch, launch_tuned, module, ramp, scale
+from processes import ROOT, child_environment
 from torch._inductor.utils import clear_caches
 
 from inductor_dedup import testing
 from inductor_dedup.building import builder
 
-ROOT = Path(__file__).parents[1]
-PROGRAMS = ROOT / "test" / "programs"
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 FLAG = "dedup_user_triton_kernels"
 
@@ -61,41 +58,6 @@ def stable(module):
     """Generated code without the parts that differ between two stock compiles."""
     module = re.sub(r"# (AOT ID|kernel path): .*", "", module)
     return re.sub(r"(kernel_idx|constant_args_idx): \d+", r"\1", module)
-
-
-def child_environment(extra):
-    """Variables for a new process that can import this checkout and its tests."""
-    path = os.pathsep.join([str(ROOT), str(ROOT / "test"), os.environ.get("PYTHONPATH", "")])
-    inherited = {k: v for k, v in os.environ.items() if k != "TRITON_PTXAS_PATH"}  # torch sets it
-    return {**inherited, "PYTHONPATH": path, **extra}
-
-
-def finish(command, env):
-    """Runs a command that must succeed, with this checkout on its path."""
-    environment = child_environment(env or {})
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done
-
-
-def python(code, *, env=None, folder):
-    """Runs `code` from a file in a new process, and returns what it printed."""
-    script = Path(folder, "script.py")
-    script.write_text(textwrap.dedent(code))
-    return finish([sys.executable, script], env)
-
-
-def command(*arguments, cwd, **env):
-    """Runs `inductor-dedup` in a new process, which may fail."""
-    arguments = [sys.executable, "-m", "inductor_dedup", *map(str, arguments)]
-    env = child_environment(env)
-    return subprocess.run(arguments, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
-
-
-def program(name, *arguments, env=None):
-    """Runs one of `programs/` in a new process, and returns the JSON on its last line."""
-    done = finish([sys.executable, PROGRAMS / f"{name}.py", *map(str, arguments)], env)
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 BY_SIZE = triton.autotune(blocks(16, 32, 64), key=["n"])(scale)

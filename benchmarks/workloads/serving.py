@@ -48,7 +48,9 @@ def split_at_attention(gm: torch.fx.GraphModule, inputs: Any) -> Callable[..., A
     before = itertools.accumulate(map(_is_attention, nodes))
     piece = {n: 2 * count - _is_attention(n) for n, count in zip(nodes, before, strict=True)}
     whole = split_module(gm, None, piece.__getitem__, keep_original_order=True)
-    by_key, keys, stock_key = {}, [], autograd_cache.autograd_cache_key
+    by_key = {}
+    keys = []
+    stock_key = autograd_cache.autograd_cache_key
 
     def key_or_stop(*args: Any, **kwargs: Any) -> Any:
         answer = stock_key(*args, **kwargs)

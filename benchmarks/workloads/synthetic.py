@@ -17,7 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-WIDTH, HEADS = 512, 4
+WIDTH = 512
+HEADS = 4
 
 
 @torch.library.custom_op("probe::attention", mutates_args=(), tags=(torch._C.Tag.cudagraph_unsafe,))
@@ -90,13 +91,12 @@ class Layer(nn.Module):
     def __init__(self, kernels: tuple[Any, Any], scale: float, opaque: bool) -> None:
         super().__init__()
         self.norm_kernel, self.matmul_kernel = kernels
-        self.scale, self.opaque = scale, opaque
+        self.scale = scale
+        self.opaque = opaque
         self.gain = nn.Parameter(torch.ones(WIDTH))
-        self.qkv, self.up, self.down = (
-            weight(WIDTH, 3 * WIDTH),
-            weight(WIDTH, 2 * WIDTH),
-            weight(2 * WIDTH, WIDTH),
-        )
+        self.qkv = weight(WIDTH, 3 * WIDTH)
+        self.up = weight(WIDTH, 2 * WIDTH)
+        self.down = weight(2 * WIDTH, WIDTH)
 
     def norm(self, x: Tensor) -> Tensor:
         if self.opaque:
@@ -106,7 +106,8 @@ class Layer(nn.Module):
         return out
 
     def project(self, x: Tensor, w: Tensor, scale: float = 0.5) -> Tensor:
-        m, (k, n) = x.shape[0], w.shape
+        m = x.shape[0]
+        (k, n) = w.shape
         if self.opaque:
             return stand_in(x, w, n)
         out = x.new_empty(m, n)
@@ -129,11 +130,9 @@ class LigerLayer(nn.Module):
         from liger_kernel.ops.rms_norm import LigerRMSNormFunction
         from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 
-        self.rms_norm, self.rope, self.swiglu = (
-            LigerRMSNormFunction,
-            LigerQwen2VLMRopeFunction,
-            LigerSiLUMulFunction,
-        )
+        self.rms_norm = LigerRMSNormFunction
+        self.rope = LigerQwen2VLMRopeFunction
+        self.swiglu = LigerSiLUMulFunction
         self.opaque = opaque
         self.gain = nn.Parameter(torch.ones(WIDTH))
         self.q, self.k, self.v, self.gate, self.up, self.down = (
@@ -161,7 +160,8 @@ class LigerLayer(nn.Module):
         h = self.norm(x)
         x = x + attention(*self.rotate(h @ self.q, h @ self.k), h @ self.v)
         h = self.norm(x)
-        gate, up = h @ self.gate, h @ self.up
+        gate = h @ self.gate
+        up = h @ self.up
         return (
             x
             + (stand_in(gate, up, WIDTH) if self.opaque else self.swiglu.apply(gate, up))
@@ -177,7 +177,9 @@ class FlaLayer(nn.Module):
         from fla.modules.activations import swiglu_fwd
         from fla.modules.l2norm import l2norm_fwd
 
-        self.l2norm, self.swiglu, self.opaque = l2norm_fwd, swiglu_fwd, opaque
+        self.l2norm = l2norm_fwd
+        self.swiglu = swiglu_fwd
+        self.opaque = opaque
         self.q, self.k, self.v, self.gate, self.up, self.down = (
             weight(WIDTH, WIDTH) for _ in range(6)
         )
@@ -189,7 +191,8 @@ class FlaLayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + attention(self.norm(x @ self.q), self.norm(x @ self.k), x @ self.v)
-        gate, up = x @ self.gate, x @ self.up
+        gate = x @ self.gate
+        up = x @ self.up
         return (
             0.5 * x
             + 0.1

@@ -7,13 +7,24 @@ do symbolic arithmetic. Restriding the base gives the same tensor.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..reporting.faults import CatchFaults
-from ..support.patching import Patches, find
+from ..support.patching import Patches, Stock, find
 from .sym_arithmetic import Launching
+
+if TYPE_CHECKING:
+    from torch._subclasses._fake_tensor_utils import _CacheKeyState
+    from torch._subclasses.fake_tensor import (
+        FakeTensor,
+        FakeTensorMode,
+        TensorMetadata,
+        _DispatchCacheEntryOutputInfo,
+        _DispatchCacheKey,
+    )
+
 
 _FAKES = "torch._subclasses.fake_tensor"
 _FROM_CACHE = f"{_FAKES}:FakeTensorMode._get_output_tensor_from_cache_entry"
@@ -27,7 +38,7 @@ def restride_directly(patches: Patches, launching: Launching, catch_faults: Catc
     is_kind = find("torch.utils._sympy.symbol:symbol_is_type")
     input_size = find("torch.utils._sympy.symbol:SymT.SIZE")
 
-    def is_plain(base: Any, view: Any) -> bool:
+    def is_plain(base: FakeTensor, view: TensorMetadata) -> bool:
         return (
             type(base) is fake
             and isinstance(base.untyped_storage().size(), torch.SymInt)  # stock grows a freed one
@@ -36,7 +47,7 @@ def restride_directly(patches: Patches, launching: Launching, catch_faults: Catc
             and not (view.requires_grad or view.is_conj or view.is_neg)
         )
 
-    def applies(mode: Any, state: Any) -> bool:
+    def applies(mode: FakeTensorMode, state: _CacheKeyState) -> bool:
         return (
             bool(state.known_symbols)
             and state.shape_env is mode.shape_env
@@ -44,10 +55,17 @@ def restride_directly(patches: Patches, launching: Launching, catch_faults: Catc
             and all(is_kind(symbol, input_size) for symbol in state.known_symbols)  # not of data
         )
 
-    def restride(mode: Any, state: Any, entry: Any, key: Any, *rest: Any) -> Any:
+    def restride(
+        mode: FakeTensorMode,
+        state: _CacheKeyState,
+        entry: _DispatchCacheEntryOutputInfo,
+        key: _DispatchCacheKey,
+        *rest: Any,
+    ) -> Any:
         if entry.view_idx is None or not applies(mode, state):
             return None
-        base, view = rest[-1][entry.view_idx], entry.metadata  # the op's arguments come last
+        base = rest[-1][entry.view_idx]  # the op's arguments come last
+        view = entry.metadata
         if not is_plain(base, view):
             return None
         sizes, strides, (offset,) = (
@@ -58,7 +76,7 @@ def restride_directly(patches: Patches, launching: Launching, catch_faults: Catc
             meta = torch.as_strided(base, sizes, strides, offset)
         return fake(mode, meta, view.device)
 
-    def from_cache(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def from_cache(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         if launching and not kwargs:
             with catch_faults():
                 if (answer := restride(*args)) is not None:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..reporting.faults import CatchFaults
-from ..support.patching import Patches, find
+from ..support.patching import Patches, Stock, find
+
+if TYPE_CHECKING:
+    from torch.fx.experimental.sym_node import SymNode
+
 
 Launching = MutableMapping[Any, dict[Any, Any]]
 """The shape environment of each compile that launches a kernel, with a memo that ends with it."""
@@ -26,7 +30,7 @@ def memoise(patches: Patches, launching: Launching, catch_faults: CatchFaults) -
     node = find(_NODE, "expr", "shape_env", "pytype", "hint")
     recording = find("torch.fx.experimental.proxy_tensor:get_proxy_mode")
 
-    def place(operation: Any, left: Any, right: Any) -> tuple[Any, Any]:
+    def place(operation: Stock, left: SymNode, right: SymNode) -> tuple[Any, Any]:
         memo = launching.get(env := left.shape_env) if left.shape_env is not None else None
         if memo is None or type(right) is not node or right.shape_env is not env:
             return None, None
@@ -39,7 +43,7 @@ def memoise(patches: Patches, launching: Launching, catch_faults: CatchFaults) -
         terms = (left.expr, right.expr) if env.replacements else (left._expr, right._expr)
         return memo, (operation, terms, left._hint, right._hint, sums)
 
-    def compute(original: Any, left: Any, /, other: Any) -> Any:
+    def compute(original: Stock, left: SymNode, /, other: SymNode) -> Any:
         if not launching:
             return original(left, other)
         try:  # cheaper than entering the guard, at tens of thousands of calls a second

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..reporting.faults import CatchFaults
-from ..support.patching import Patches, find
+from ..support.patching import Patches, Stock, find
 from .sym_arithmetic import MEMO_LIMIT, Launching
 
 # Under the names by which the two kinds of tensor metadata ask them, and nothing else does.
@@ -26,7 +26,7 @@ def memoise(patches: Patches, launching: Launching, catch_faults: CatchFaults) -
     fake = find("torch._subclasses:FakeTensor")
     recording = find("torch.fx.experimental.proxy_tensor:get_proxy_mode")
 
-    def place(tensor: Any) -> tuple[Any, Any]:
+    def place(tensor: torch.Tensor) -> tuple[Any, Any]:
         if type(tensor) is not fake or not tensor._has_symbolic_sizes_strides:
             return None, None
         env = tensor.fake_mode.shape_env
@@ -42,7 +42,7 @@ def memoise(patches: Patches, launching: Launching, catch_faults: CatchFaults) -
         knowledge = env._version_counter, len(env.guards), env._suppress_guards_tls()
         return memo, (*layout, knowledge)
 
-    def answer(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def answer(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         memo = key = None
         if launching and args:
             with catch_faults():

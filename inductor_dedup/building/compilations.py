@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
@@ -26,6 +26,9 @@ from ..support.memo import Memo
 from .builder import Build, Job, binaries_are_cached
 from .worker_process import Order
 from .workers import Workers, environment
+
+if TYPE_CHECKING:
+    from triton.backends.compiler import GPUTarget
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Compilation:
     key: str
 
     @classmethod
-    def of(cls, source: Any, target: Any, options: dict[str, Any]) -> Compilation:
+    def of(cls, source: ASTSource, target: GPUTarget, options: dict[str, Any]) -> Compilation:
         backend = make_backend(target)
         parsed = backend.parse_options(dict(options))
         key = cache.get_cache_key(source, backend, parsed, get_cache_invalidating_env_vars())
@@ -168,7 +171,7 @@ class WorkerBuilds:
         """Around stock's own compiles: its listener hears of a worker's build as of a build."""
         theirs = knobs.compilation.listener
 
-        def listener(*, metadata: Any, **event: Any) -> None:
+        def listener(*, metadata: dict[str, Any], **event: Any) -> None:
             if times := self._times.pop(metadata["hash"]):
                 event.update(times=times, cache_hit=False)
             theirs(metadata=metadata, **event)

@@ -12,13 +12,13 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from threading import Thread
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..context import Context
 from ..mends import ptxas_version
 from ..reporting import progress
 from ..support import machine
-from ..support.patching import Patches
+from ..support.patching import Patches, Stock
 from ..support.scoping import scoped
 from ..values.choice import Choice
 from ..values.configs import Fields
@@ -30,6 +30,12 @@ from .builder import Build, Builder, Compile, binaries_are_cached
 from .compilations import Compilation, WorkerBuilds
 from .launchers import Launchers, prepare_triton
 
+if TYPE_CHECKING:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from triton import Config
+
+
 _loading_here: contextvars.ContextVar[Choice | None] = contextvars.ContextVar("here", default=None)
 _rehearsing = contextvars.ContextVar("rehearsing", default=False)
 
@@ -38,7 +44,7 @@ class _Rehearsed(BaseException):
     """Carries the arguments of ``triton.compile`` out through Inductor's handlers."""
 
 
-def _compile_unless_rehearsing(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _compile_unless_rehearsing(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
     if _rehearsing.get():
         raise _Rehearsed(Compilation.of(*args, **kwargs))
     return original(*args, **kwargs)
@@ -69,7 +75,7 @@ class CompiledBuilds:
         ptxas_version.attach(patches)
         patches.wrap(f"{AUTOTUNER}._precompile_config", self._compile_config, "self", "cfg")
 
-    def start_workers(self, tracer: Any) -> None:
+    def start_workers(self, tracer: InstructionTranslator | None) -> None:
         """Dynamo has met a user kernel, so the workers can start while it traces on."""
         with self._catch_faults():
             if pool.will_compile(tracer) and pool.usable():
@@ -121,8 +127,10 @@ class CompiledBuilds:
     def _launcher(self, target: BuildTarget) -> Thread:
         return self._launchers.start(target.signature, pool.cache_directory(target.device))
 
-    def _compile_config(self, original: Any, autotuner: Any, cfg: Any, *a: Any, **k: Any) -> Any:
-        def stock(cfg: Any) -> Any:
+    def _compile_config(
+        self, original: Stock, autotuner: CachingAutotuner, cfg: Config, *a: Any, **k: Any
+    ) -> Any:
+        def stock(cfg: Config) -> Any:
             with ptxas_version.as_workers_hash(autotuner.custom_kernel and self._enabled()):
                 return original(autotuner, cfg, *a, **k)
 
@@ -139,11 +147,11 @@ class CompiledBuilds:
         return compiled
 
     def _builds_from(
-        self, cfg: Any, cfgs: list[Any], choice: Choice, stock: Callable[[Any], Any]
+        self, cfg: Config, cfgs: list[Any], choice: Choice, stock: Callable[[Any], Any]
     ) -> dict[Build, Compile]:
         """The builds of ``cfg`` and the configs after it; none if workers have taken them over."""
 
-        def compile_here(cfg: Any, cache: str) -> tuple[Any, Any]:
+        def compile_here(cfg: Config, cache: str) -> tuple[Any, Any]:
             compiled = stock(cfg)
             entry = None
             with self._catch_faults():

@@ -10,20 +10,24 @@ import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from triton import knobs
 from triton.runtime._async_compile import active_mode
 
 from ..context import Context
 from ..fingerprint import source_of
-from ..support.patching import Patches
+from ..support.patching import Patches, Stock
 from ..support.scoping import scoped
 from ..values.configs import Fields
 from ..values.identities import Source
 from .builder import Builder
 from .compilations import Compilation, WorkerBuilds
 from .launchers import Launchers
+
+if TYPE_CHECKING:
+    from triton.runtime.jit import JITFunction
+
 
 _PARAMETERS = ("self", "key", "signature", "device", "constexprs", "options", "attrs", "warmup")
 
@@ -90,7 +94,7 @@ class EagerBuilds:
         return self._on and self._worker_builds.workers.limit > 0
 
     @contextlib.contextmanager
-    def tuning(self, function: Any, prepare: Prepare) -> Iterator[Binaries]:
+    def tuning(self, function: JITFunction, prepare: Prepare) -> Iterator[Binaries]:
         """Around a tuning, whose binaries it collects."""
         binaries = Binaries(function, prepare)
         with scoped(_tuning, binaries), self._worker_builds.collecting():
@@ -143,7 +147,7 @@ class EagerBuilds:
             binaries.compiled[kernel.hash] = kernel
         return rehearsed[0] if rehearsed else None
 
-    def _do_compile(self, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def _do_compile(self, original: Stock, function: JITFunction, *args: Any, **kwargs: Any) -> Any:
         call = {**dict(zip(_PARAMETERS[1:], args, strict=False)), **kwargs}
         binaries = _tuning.get()
         if binaries is None or binaries.function is not function:
@@ -160,7 +164,7 @@ class EagerBuilds:
             return None
         return self._compile_tuned(original, binaries, call)
 
-    def _compile_tuned(self, original: Any, binaries: Binaries, call: dict[str, Any]) -> Any:
+    def _compile_tuned(self, original: Stock, binaries: Binaries, call: dict[str, Any]) -> Any:
         """Stock's compile. An error that comes ahead of stock's own call is kept for that call.
 
         Compiling again would not bring it back: Triton keeps a kernel before it runs its hooks.
@@ -182,7 +186,9 @@ class EagerBuilds:
             binaries.compiled[kernel.hash] = kernel
         return kernel
 
-    def _compile_untuned(self, function: Any, stock: Callable[[], Any], call: Any) -> Any:
+    def _compile_untuned(
+        self, function: JITFunction, stock: Callable[[], Any], call: dict[str, Any]
+    ) -> Any:
         launcher = source = None
         with contextlib.ExitStack() as stack:
             with self._catch_faults():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import triton
 
@@ -13,6 +13,11 @@ from ..support.patching import exists, find_function
 from ..values.kernel_text import KernelText
 from . import loading
 from .builder import Job, binaries_are_cached
+
+if TYPE_CHECKING:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._inductor.runtime.triton_heuristics import CompileResult
+
 
 _MODULE = "torch._inductor.async_compile"
 _PATHS = "torch._inductor.runtime.runtime_utils"
@@ -37,7 +42,7 @@ def ready() -> bool:
     return bool(_use_process_pool())
 
 
-def will_compile(tracer: Any) -> bool:
+def will_compile(tracer: InstructionTranslator | None) -> bool:
     """Whether Dynamo will hand the graph that it is tracing to Inductor."""
     backend = getattr(getattr(tracer, "output", None), "compiler_fn", None)
     return getattr(backend, "__name__", None) == "inductor"
@@ -67,7 +72,7 @@ def cache_directory(device: int | None) -> str:
     return str(_triton_cache_dir(device))
 
 
-def entry_of(compiled: Any, directory: str) -> Path:
+def entry_of(compiled: CompileResult, directory: str) -> Path:
     """The folder that holds one config's compile result, in Triton's cache at ``directory``."""
     return Path(directory, _folder_name(compiled.kernel.hash))
 

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..support.patching import Patches, find
+from ..support.patching import Patches, Stock, find
 from ..support.scoping import scoped
 from ..values.kernel_text import KernelText
 
@@ -34,7 +34,7 @@ def submit(kernel: KernelText) -> Any:
         return AsyncCompile().triton(kernel.entry, kernel.source)
 
 
-def resolve(loaded: Any) -> Any:
+def resolve(loaded: object) -> Any:
     """The kernel object that a loader's answer stands for."""
     return loaded.result() if isinstance(loaded, _CodeCacheFuture) else loaded
 
@@ -89,13 +89,23 @@ def intercept(
         use_process_pool = staticmethod(lambda: False)
 
     def stock(
-        triton: Any, compiler: Any, more: Any, named: Any, kernel: KernelText, in_process: bool
+        triton: Stock,
+        compiler: object,
+        more: tuple[Any, ...],
+        named: dict[str, Any],
+        kernel: KernelText,
+        in_process: bool,
     ) -> Any:
         compiler = InProcess() if in_process else compiler
         return triton(compiler, kernel.entry, kernel.source, *more, **named)
 
     def triton(
-        original: Any, compiler: Any, kernel_name: str, source_code: str, *more: Any, **named: Any
+        original: Stock,
+        compiler: object,
+        kernel_name: str,
+        source_code: str,
+        *more: Any,
+        **named: Any,
     ) -> Any:
         if holding_back := _holding_back.get():
             return None  # stock discards this answer, and asks again when the module loads

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import triton.language as tl
 from triton import knobs
@@ -12,14 +12,19 @@ from triton.compiler import make_backend
 
 from ..store.recipes import Recipe
 
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
+
+
 # These name files or reach a command line, so a stored file has no say in them.
 NOT_STORED = {"extern_libs", "ir_override", "ptx_options", "arch"}
 _DECORATORS = re.compile(r"@triton_heuristics\.user_autotune\(|@triton\.jit")
 
 
-def recipe_of(kernel: Any, winner: str, inductors_file: str | None = None) -> Recipe:
+def recipe_of(kernel: CompiledKernel, winner: str, inductors_file: str | None = None) -> Recipe:
     """For Triton's ``CompiledKernel``, with the file of its text if Inductor wrote one."""
-    source, used = kernel.src, kernel.metadata._asdict()
+    source = kernel.src
+    used = kernel.metadata._asdict()
     defaults = vars(make_backend(kernel.metadata.target).parse_options({}))
     used = {name: tuple(v) if isinstance(v := used[name], list) else v for name in defaults}
     dtypes = {path: v.name for path, v in source.constants.items() if type(v) is tl.dtype}

@@ -69,7 +69,9 @@ def _this_gpu() -> str:
 
 
 def _wanted(context: Context, store: Store, outcome: Outcome) -> list[_Wanted]:
-    gpu, imported, wanted = _this_gpu(), defaultdict(list), []
+    gpu = _this_gpu()
+    imported = defaultdict(list)
+    wanted = []
     for value in gc.get_objects():
         if issubclass(type(value), JITFunction):
             imported[value.__name__].append(value)
@@ -109,7 +111,7 @@ def _recipes_of(store: Store, path: str, record: Record, outcome: Outcome) -> di
     return usable
 
 
-def _as_inductor_emits(function: Any, first_line: int, jit_line: int) -> Any:
+def _as_inductor_emits(function: JITFunction, first_line: int, jit_line: int) -> Any:
     """A copy of a kernel on the lines that it has in Inductor's text, which Triton hashes."""
     lines = str(common_imports()).strip().split("\n")
     lines += [""] * (first_line - 1 - len(lines)) + ["@triton.jit"] + [""] * (jit_line - first_line)
@@ -118,7 +120,7 @@ def _as_inductor_emits(function: Any, first_line: int, jit_line: int) -> Any:
     return getattr(module, function.__name__)
 
 
-def _compilation_of(recipe: Recipe, function: Any) -> Compilation:
+def _compilation_of(recipe: Recipe, function: JITFunction) -> Compilation:
     """What a launch of the installed ``function`` would compile."""
     function = _as_inductor_emits(function, *recipe.lines) if recipe.lines else function
     constants = {**recipe.constants, **{path: tl.dtype(n) for path, n in recipe.dtypes.items()}}

@@ -65,7 +65,8 @@ def serve(descriptor: int) -> None:
     with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as orders:
         connection.setblocking(True)  # a default timeout in the program makes it otherwise
         while True:
-            order, times = pickle.load(orders), None
+            order = pickle.load(orders)
+            times = None
             with contextlib.suppress(Exception):  # the parent meets the error itself, as in stock
                 times = build(order)
             connection.sendall(pickle.dumps(times))

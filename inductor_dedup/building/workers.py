@@ -74,8 +74,10 @@ class Workers:
     """A queue of orders, and one thread for each worker that serves it."""
 
     def __init__(self, context: Context) -> None:
-        self._settings, self._faults = context.settings, context.faults
-        self._closed, self._lost_in_a_row = False, 0
+        self._settings = context.settings
+        self._faults = context.faults
+        self._closed = False
+        self._lost_in_a_row = 0
         self._loss: Exception | None = None
         self.after_fork()
         reset_in_children(self)
@@ -131,7 +133,8 @@ class Workers:
         with contextlib.ExitStack() as worker:
             connection = None
             while job := self._next():
-                (order, done), times = job, None
+                (order, done) = job
+                times = None
                 try:
                     if self.limit:
                         connection = connection or worker.enter_context(_started_worker())
@@ -139,7 +142,8 @@ class Workers:
                         self._lost_in_a_row = 0
                 except Exception as error:
                     worker.close()
-                    connection, self._loss = None, error.with_traceback(None)
+                    connection = None
+                    self._loss = error.with_traceback(None)
                     self._lost_in_a_row += 1
                 finally:
                     with self._changed:

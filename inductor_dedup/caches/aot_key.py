@@ -15,15 +15,21 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..context import Context
 from ..fingerprint import source_of
-from ..support.patching import Patches, find
+from ..support.patching import Patches, Stock, find
 from ..tracing.declarations import jit_function
 from ..tracing.graphs import launched_kernels, nodes_of
+
+if TYPE_CHECKING:
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCachePickler
+    from torch._guards import TracingContext
+    from torch.fx import GraphModule
+
 
 _MODULE = "torch._functorch._aot_autograd.autograd_cache"
 _INDEX = re.compile(r"\b(kernel_idx|constant_args_idx) = \d+")
@@ -33,7 +39,7 @@ _NESTED = "_inductor_dedup_nested"
 _FakeTensor = find("torch._subclasses:FakeTensor")
 
 
-def _is_inference(gm: Any) -> bool:
+def _is_inference(gm: GraphModule) -> bool:
     """Whether ``gm`` certainly gets no backward graph, which would look kernels up by index."""
     for node in nodes_of(gm):
         if node.op in ("call_function", "call_method"):
@@ -71,7 +77,7 @@ def _without_indices(reduced: Any) -> Any:
     return reduced
 
 
-def _can_share(gm: Any) -> bool:
+def _can_share(gm: GraphModule) -> bool:
     """Nothing but its index tells a unique kernel from another."""
     kernels = set(launched_kernels(gm))
     unique = (source_of(jit_function(kernel)).unique_because for kernel in kernels)
@@ -84,13 +90,19 @@ def attach(context: Context, patches: Patches) -> None:
     global_state = find("torch:_C._dynamo.guards.GlobalStateGuard")
     details_type = find(f"{_MODULE}:AOTAutogradCacheDetails")
 
-    def new_context(original: Any, traced: Any, /, *args: Any, **kwargs: Any) -> None:
+    def new_context(original: Stock, traced: TracingContext, /, *args: Any, **kwargs: Any) -> None:
         # `standalone_compile` opens a context of its own for each piece, inside the compile's.
         original(traced, *args, **kwargs)
         setattr(traced, _ATTRIBUTE, getattr(tracing(), _ATTRIBUTE, {}))
         setattr(traced, _NESTED, tracing() is not None)
 
-    def new_pickler(original: Any, pickler: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
+    def new_pickler(
+        original: Stock,
+        pickler: AOTAutogradCachePickler,
+        gm: GraphModule,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
         original(pickler, gm, *args, **kwargs)
         kind: Any = type(pickler)
 
@@ -106,7 +118,7 @@ def attach(context: Context, patches: Patches) -> None:
 
         setattr(pickler, _ATTRIBUTE, blind_to_indices)
 
-    def get_hash(original: Any, pickler: Any, value: Any) -> Any:
+    def get_hash(original: Stock, pickler: AOTAutogradCachePickler, value: Any) -> Any:
         key = original(pickler, value)
         if type(value) is not details_type:
             return key

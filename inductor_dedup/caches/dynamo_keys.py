@@ -10,12 +10,16 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..support.inductor_config import FLAG
-from ..support.patching import Patches, find
+from ..support.patching import Patches, Stock, find
 from ..support.scoping import scoped
 from ..values.identities import digest
+
+if TYPE_CHECKING:
+    from torch._dynamo.eval_frame import OptimizeContext
+
 
 _PACKAGE = "torch._dynamo.package:CompilePackage"
 _flag: contextvars.ContextVar[bool | None] = contextvars.ContextVar("flag", default=None)
@@ -26,12 +30,12 @@ def extend_keys(patches: Patches, enabled: Callable[[], bool], ours: Callable[[]
     settings = find("torch._dynamo:config")
     find(f"{_PACKAGE}.source_id")
 
-    def source_id(original: Any, *args: Any, **kwargs: Any) -> str:
+    def source_id(original: Stock, *args: Any, **kwargs: Any) -> str:
         key: str = original(*args, **kwargs)
         flag = _flag.get()
         return digest((key, ours())) if (enabled() if flag is None else flag) else key
 
-    def decorate(original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def decorate(original: Stock, optimizer: OptimizeContext, /, *args: Any, **kwargs: Any) -> Any:
         """``torch.compile`` looks the function up. Only here is its ``options=`` in sight."""
         if not settings.caching_precompile or optimizer._package is None:
             return original(optimizer, *args, **kwargs)

@@ -37,13 +37,14 @@ BehindOps = Callable[[object, GraphModule], list[str] | None]
 
 @functools.cache
 def _own_source() -> str:
-    root, hasher = Path(__file__).parents[1], hashlib.sha256()
+    root = Path(__file__).parents[1]
+    hasher = hashlib.sha256()
     for path in sorted(root.rglob("*.py")):
         hasher.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
     return hasher.hexdigest()
 
 
-def _has_kernels(entry: Any) -> bool:
+def _has_kernels(entry: object) -> bool:
     return "custom_kernel=True" in (getattr(entry, "source_code", None) or "")
 
 
@@ -127,7 +128,7 @@ class Keys:
             setattr(entry, _ATTRIBUTE, maker)
 
     def _hit(
-        self, original: Stock, graph: object, cache_info: Any, *args: Any, **kwargs: Any
+        self, original: Stock, graph: object, cache_info: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         is_checked = _has_kernels(graph) and _checking_hits.get()
         if is_checked and vars(graph).get(_ATTRIBUTE) != self.ours():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..support.patching import Patches, exists
+from ..support.patching import Patches, Stock, exists
 
 MODULE = "vllm.envs"
 
@@ -17,11 +17,11 @@ def extend_keys(patches: Patches, extra: Callable[[], str | None]) -> None:
     whether the model has user kernels.
     """
 
-    def compile_factors(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_factors(original: Stock, *args: Any, **kwargs: Any) -> Any:
         factors = original(*args, **kwargs)
         return factors if (ours := extra()) is None else {**factors, "inductor_dedup": ours}
 
-    def compute_hash(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def compute_hash(original: Stock, *args: Any, **kwargs: Any) -> Any:
         hashed = original(*args, **kwargs)
         return hashed if (ours := extra()) is None else f"{hashed}-{ours}"
 

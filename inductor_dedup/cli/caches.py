@@ -83,7 +83,8 @@ def ls(options: Namespace) -> int:
 
 def _find(options: Namespace) -> list[dict[str, Any]]:
     """Each matching record with its files, or else the files of an untuned kernel of that name."""
-    store, wanted = open_store(options.cache_dir), options.kernel
+    store = open_store(options.cache_dir)
+    wanted = options.kernel
     records = store.all()
     matches = [(path, record) for path, record in records if record.kernel == wanted]
     if not matches and len(wanted) >= 4:
@@ -108,7 +109,8 @@ def _find(options: Namespace) -> list[dict[str, Any]]:
 
 
 def _describe(item: dict[str, Any]) -> str:
-    lines, record = [f"{item['kernel']}  {item['id'] or '(never tuned)'}"], item["record"]
+    lines = [f"{item['kernel']}  {item['id'] or '(never tuned)'}"]
+    record = item["record"]
     if record:
         for name, value in {**record["key"], **record["versions"], "record": item["path"]}.items():
             pairs = value.items() if isinstance(value, dict) else ()
@@ -170,8 +172,11 @@ def _by_problem(cache_dir: str) -> dict[str, list[Record]]:
 
 def diff(options: Namespace) -> int:
     """Name the kernels whose winners differ between two caches. Exits 1 if there are any."""
-    a, b = _by_problem(options.a), _by_problem(options.b)
-    both, different, rows = sorted(a.keys() & b.keys()), [], []
+    a = _by_problem(options.a)
+    b = _by_problem(options.b)
+    both = sorted(a.keys() & b.keys())
+    different = []
+    rows = []
     for key in both:
         left, right = (sorted({label(record.winner) for record in side[key]}) for side in (a, b))
         if left != right:
@@ -203,7 +208,8 @@ def clean(options: Namespace) -> int:
     outcome = eviction.clean(
         tree, max_bytes=options.max_size, max_seconds=options.max_age, dry_run=options.dry_run
     )
-    paths, freed = [entry.path for entry in outcome.removed], sum(e.size for e in outcome.removed)
+    paths = [entry.path for entry in outcome.removed]
+    freed = sum(e.size for e in outcome.removed)
     if options.json:
         data = {
             **vars(outcome),

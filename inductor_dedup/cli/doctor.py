@@ -58,7 +58,8 @@ def _workers(settings: Settings) -> dict[str, int]:
     from ..building.workers import worker_count
     from ..support.inductor_config import compile_threads
 
-    ours, inductors = worker_count(settings), compile_threads()
+    ours = worker_count(settings)
+    inductors = compile_threads()
     return {"compiled": inductors if inductors > 1 else ours, "eager": ours}
 
 
@@ -68,7 +69,8 @@ def doctor(options: Namespace) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
         install(strict=False, cache_dir=options.cache_dir)
-    state, root = report(), Tree.in_use(settings.cache_dir).root
+    state = report()
+    root = Tree.in_use(settings.cache_dir).root
     off = "INDUCTOR_DEDUP_DISABLE names it or a stage it needs"
     reasons = {
         "off": off if settings.enabled else "INDUCTOR_DEDUP is off",

@@ -79,7 +79,9 @@ class Definer:
         return call.use(draft)
 
     def _count_site(self, call: DefineCall) -> None:
-        ledger, source, seen = self._context.ledger, call.site.source, call.module.sources
+        ledger = self._context.ledger
+        source = call.site.source
+        seen = call.module.sources
         if not seen:
             ledger.graph(from_cache=False)
         if source not in seen:
@@ -115,7 +117,8 @@ class Definer:
 
     def _prepare(self, call: DefineCall, draft: Draft, definition: Definition) -> KernelText:
         """Finish the text of a new definition, and describe it for the later steps."""
-        site, device = call.site, machine.gpu_kind(draft.triton_meta["device"].index)
+        site = call.site
+        device = machine.gpu_kind(draft.triton_meta["device"].index)
         if len(definition.configs) > 1:
             text = definition.text[:32]
             self._note_stocks_text(text, draft.entry_and_source()[1])

@@ -11,15 +11,20 @@ import contextvars
 import inspect
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..errors import UnsupportedTorchError
 from ..reporting.faults import CatchFaults
-from ..support.patching import Patches, find
+from ..support.patching import Patches, Stock, find
 from ..tracing.sites import Site
 from ..values import text_edits
+
+if TYPE_CHECKING:
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+    from torch._inductor.ir import UserDefinedTritonKernel
+
 
 _DEFINE = "torch._inductor.codegen.wrapper:PythonWrapperCodegen.define_user_defined_triton_kernel"
 _PARAMETERS = (
@@ -32,7 +37,8 @@ _PARAMETERS = (
     "grids",
 )
 _LATER_PARAMETERS = ("epilogue_fusion", "launch_kwargs")
-_AS_CODE, _AS_STRING = "emit_triton_kernel_definition", "define_kernel"
+_AS_CODE = "emit_triton_kernel_definition"
+_AS_STRING = "define_kernel"
 _ATTRIBUTE = "_inductor_dedup_module"
 
 _node: contextvars.ContextVar[Any] = contextvars.ContextVar(
@@ -99,7 +105,9 @@ class _Cache:
     """Stands in for ``user_defined_kernel_cache``: a hit needs stock's key and ours to agree."""
 
     def __init__(self, module: Module, our_key: Hashable, number: int) -> None:
-        self._module, self._our_key, self._number = module, our_key, number
+        self._module = module
+        self._our_key = our_key
+        self._number = number
         self.key: Hashable = None
         self.written: tuple[Any, ...] = ()
 
@@ -134,8 +142,12 @@ def _replacing(owner: object, **attributes: object) -> Iterator[None]:
 class DefineCall:
     """One call site's request for a definition."""
 
-    def __init__(self, original: Callable[..., Any], wrapper: Any, site: Site) -> None:
-        self._original, self._wrapper, self.site = original, wrapper, site
+    def __init__(
+        self, original: Callable[..., Any], wrapper: PythonWrapperCodegen, site: Site
+    ) -> None:
+        self._original = original
+        self._wrapper = wrapper
+        self.site = site
         for name in ("user_defined_kernel_cache", "kernel_autotune_defs", "kernel_autotune_names"):
             if not hasattr(wrapper, name):
                 raise UnsupportedTorchError(f"{type(wrapper).__name__} has no {name}")
@@ -146,7 +158,8 @@ class DefineCall:
 
     def write(self, our_key: Hashable) -> Draft | None:
         """Run stock. Returns its draft, or None if this very launch has been seen before."""
-        wrapper, calls = self._wrapper, []
+        wrapper = self._wrapper
+        calls = []
         # On torch 2.9 each partition counts from zero, and two kernels can get one name.
         self._numbered = (
             self.site.arguments["kernel"].__name__,
@@ -213,7 +226,7 @@ def _binder() -> Callable[..., dict[str, Any]]:
     return bind
 
 
-def _symbolic_floats(node: Any) -> frozenset[str]:
+def _symbolic_floats(node: UserDefinedTritonKernel) -> frozenset[str]:
     """The parameters that were traced with a ``SymFloat``. Its expression does not always tell."""
     arguments = node.fx_node.kwargs.get("kwargs", {}).items()
     values = ((name, getattr(given, "meta", {}).get("val")) for name, given in arguments)
@@ -230,7 +243,7 @@ def intercept(
     bind = _binder()
     side_table = find("torch._higher_order_ops.triton_kernel_wrap:kernel_side_table")
 
-    def metadata(original: Any, node: Any) -> Any:
+    def metadata(original: Stock, node: UserDefinedTritonKernel) -> Any:
         # Stock asks its node for these just before it defines; the autotuner is not passed on.
         answer = original(node)
         with catch_faults():
@@ -239,14 +252,14 @@ def intercept(
             _node.set((node.kernel_idx, id(answer[1]), mutated, _symbolic_floats(node)))
         return answer
 
-    def call_for(original: Any, *args: Any, **kwargs: Any) -> DefineCall:
+    def call_for(original: Stock, *args: Any, **kwargs: Any) -> DefineCall:
         arguments = bind(*args, **kwargs)
         wrapper = arguments.pop("self")
         index, configs, mutated, floats = _node.get()
         traced = side_table.get_kernel(index) if configs == id(arguments["configs"]) else None
         return DefineCall(original, wrapper, Site(arguments, traced, mutated, floats))
 
-    def defining(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def defining(original: Stock, *args: Any, **kwargs: Any) -> Any:
         call = None
         if enabled():
             with catch_faults():

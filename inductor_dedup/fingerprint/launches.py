@@ -46,7 +46,9 @@ def eager_tuning_key(
     """
     if source.unique_because:
         return None
-    sizes, problem, options = rule == "size", [], [EAGER]
+    sizes = rule == "size"
+    problem = []
+    options = [EAGER]
     try:
         describe([dict(values) for values in configs.values()])  # or their reprs may not last
         for name, value in sorted(arguments.items()):

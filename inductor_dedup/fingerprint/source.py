@@ -14,7 +14,7 @@ import inspect
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from triton.language import constexpr
 from triton.runtime.jit import JITCallable
@@ -23,6 +23,10 @@ from ..support.origins import closure_of, in_triton
 from ..values.configs import Fields
 from ..values.identities import Source
 from .values import IndescribableError, describe_value
+
+if TYPE_CHECKING:
+    from triton.runtime.jit import JITFunction
+
 
 _ABSENT = object()
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "noinline", "debug")
@@ -75,7 +79,7 @@ def _cells(fn: types.FunctionType) -> dict[str, Any]:
     return cells
 
 
-def _allowed_as_global(value: Any) -> bool:
+def _allowed_as_global(value: object) -> bool:
     if isinstance(value, (types.ModuleType, JITCallable)):
         return True
     return str(getattr(value, "__module__", "")).startswith("triton.language")
@@ -88,13 +92,13 @@ class _Walk:
         self._numbers: dict[int, int] = {}
         self._facts: list[str] = []
 
-    def describe(self, value: Any) -> str:
+    def describe(self, value: object) -> str:
         return describe_value(value, self._function)
 
     def digest(self) -> str:
         return hashlib.sha256("\0".join(self._facts).encode()).hexdigest() if self._facts else ""
 
-    def _function(self, function: Any) -> str:
+    def _function(self, function: JITCallable) -> str:
         if id(function) not in self._numbers:  # numbered first, as helpers may be recursive
             number = self._numbers[id(function)] = len(self._numbers)
             options = [getattr(function, option, None) for option in _JIT_OPTIONS]
@@ -108,14 +112,14 @@ class _Walk:
             self._facts.append(repr((number, facts)))
         return f"{function.__name__}#{self._numbers[id(function)]}"
 
-    def _parameters(self, function: Any) -> Iterator[str]:
+    def _parameters(self, function: JITCallable) -> Iterator[str]:
         """Defaults and annotations were evaluated when the function was defined."""
         for parameter in function.signature.parameters.values():
             yield repr(parameter.annotation)
             if parameter.default is not inspect.Parameter.empty:
                 yield self.describe(parameter.default)
 
-    def _reads(self, function: Any) -> Iterator[str]:
+    def _reads(self, function: JITCallable) -> Iterator[str]:
         names = _names_in(function.src)
         if names.imports:
             raise IndescribableError(f"an import inside {function.__name__}")
@@ -144,7 +148,7 @@ class _Walk:
                 yield f"{name}: {annotations.get(name)!r}={self.describe(value)}"
 
 
-def source_of(kernel: Any) -> Source:
+def source_of(kernel: JITFunction) -> Source:
     """Fingerprint a ``triton.jit`` function as it is at this moment."""
     code = kernel.fn.__code__
     location = f"{code.co_filename}:{code.co_firstlineno}"
@@ -158,7 +162,7 @@ def source_of(kernel: Any) -> Source:
     return Source(kernel.__name__, walk.digest(), location)
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """Text that is equal only for values that Triton treats alike.
 
     Raises:

@@ -54,7 +54,8 @@ class _Copier:
         return self._steps.role[node] is Role.SIZE
 
     def _size(self, node: Node) -> Node:
-        layout, symbols = layout_of(roles.value_of(node)), self._steps.symbols
+        layout = layout_of(roles.value_of(node))
+        symbols = self._steps.symbols
 
         def size(*values: Any) -> Any:
             return size_from(layout, dict(zip(symbols, values, strict=True)))
@@ -116,7 +117,8 @@ def _ending_in_views(steps: Steps, occurrences: list[Occurrence]) -> list[Occurr
 
 
 def _extract(steps: Steps, occurrences: list[Occurrence]) -> Piece:
-    copy, first = _Copier(steps), occurrences[0]
+    copy = _Copier(steps)
+    first = occurrences[0]
     for node in _inputs(steps, first):
         copy.copies[node] = copy.graph.placeholder(node.name)
     for node in (member for step in first.steps for member in step.members):

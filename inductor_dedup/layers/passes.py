@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ..support.patching import Patches
+from ..support.patching import Patches, Stock
 
 IS_ROUTINE = "inductor_dedup_routine"  # in a subgraph's `meta`
 _FINAL_NODES = "_inductor_dedup_nodes"
@@ -29,7 +29,7 @@ def _no_donated_inputs() -> Iterator[None]:
         yield
 
 
-def _post_grad(original: Any, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _post_grad(original: Stock, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     if not gm.meta.get(IS_ROUTINE):
         return original(gm, *args, **kwargs)
     with _no_donated_inputs():

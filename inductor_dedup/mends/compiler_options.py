@@ -17,7 +17,7 @@ import functools
 import inspect
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import triton
 from triton.compiler import make_backend
@@ -28,6 +28,10 @@ from ..support.scoping import scoped
 from ..tracing.declarations import jit_function
 from ..tracing.launch import TracedLaunch
 from ..values.inductor_names import HEURISTICS, config_to_dict
+
+if TYPE_CHECKING:
+    from triton.backends.compiler import GPUTarget
+
 
 _MARK = "option:"  # no parameter has such a name
 _ALWAYS_PASSED = {"num_warps", "num_stages"}
@@ -56,7 +60,7 @@ _has_marked_values = contextvars.ContextVar("has_marked_values", default=False)
 
 
 @functools.cache
-def _defaults_for(target: Any) -> dict[str, Any]:
+def _defaults_for(target: GPUTarget) -> dict[str, Any]:
     """Safe to memoise: the names are fixed, and a default only decides what is left to eager."""
     # Inductor has a way of its own for the options of other backends.
     return vars(make_backend(target).parse_options({})) if target.backend == "cuda" else {}
@@ -67,7 +71,7 @@ def _defaults() -> dict[str, Any]:
     return _defaults_for(triton.runtime.driver.active.get_current_target())
 
 
-def _hashable(value: Any) -> Any:
+def _hashable(value: object) -> Any:
     """Inductor hashes a config's values, and Triton takes ``extern_libs`` as pairs too."""
     if isinstance(value, Mapping):
         return tuple(value.items())

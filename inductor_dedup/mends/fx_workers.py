@@ -6,11 +6,15 @@ That process has neither the kernels nor the plug-in. Needless from torch 2.11.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..reporting.faults import CatchFaults
-from ..support.patching import Patches, exists
+from ..support.patching import Patches, Stock, exists
 from ..tracing.graphs import launched_kernels
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
+
 
 _MODULE = "torch._inductor.compile_fx_ext"
 
@@ -20,7 +24,9 @@ def keep_kernels_here(
 ) -> None:
     """Have such graphs compiled in this process."""
 
-    def serialize(original: Any, scheme: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
+    def serialize(
+        original: Stock, scheme: object, gm: GraphModule, *args: Any, **kwargs: Any
+    ) -> Any:
         with catch_faults():
             if enabled() and launched_kernels(gm):
                 return None  # stock's answer for a graph that cannot be sent

@@ -15,7 +15,7 @@ import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..support.patching import Patches, exists, find
+from ..support.patching import Patches, Stock, exists, find
 from ..support.scoping import scoped
 
 _VERSION = "triton.backends.nvidia.compiler:get_ptxas_version"
@@ -32,7 +32,7 @@ def attach(patches: Patches) -> None:
     if exists(_SWITCH) and exists(f"{_VERSION}.cache_clear"):
         afresh = functools.cache(find(f"{_VERSION}.__wrapped__"))
 
-        def get_version(original: Any, *args: Any, **kwargs: Any) -> Any:
+        def get_version(original: Stock, *args: Any, **kwargs: Any) -> Any:
             return (afresh if _applies.get() else original)(*args, **kwargs)
 
         patches.wrap(_VERSION, get_version)

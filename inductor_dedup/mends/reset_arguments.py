@@ -10,10 +10,14 @@ from __future__ import annotations
 
 import functools
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..support.patching import Patches, find
+from ..support.patching import Patches, Stock, find
 from ..tracing.sites import Site
+
+if TYPE_CHECKING:
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
 
 _RESET = "torch._inductor.runtime.triton_heuristics:CachingAutotuner.reset_to_zero_args"
 
@@ -51,7 +55,7 @@ def ignore_grid_sizes(patches: Patches) -> None:
 
     _stock_counts_constexprs()  # asked now, so that no compile is the first to ask
 
-    def reset(original: Any, autotuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def reset(original: Stock, autotuner: CachingAutotuner, /, *args: Any, **kwargs: Any) -> Any:
         if autotuner.custom_kernel:
             args = args[: len(autotuner.fn.arg_names)]
         return original(autotuner, *args, **kwargs)

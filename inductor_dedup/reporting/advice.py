@@ -28,9 +28,11 @@ def why_outside_inductor() -> str | None:
     """Why the launch that this thread is in was left to Triton. None if nothing is compiled."""
     launch = caller = cause = None  # the stack is read from the launch outwards
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        module, name = _module(frame), frame.f_code.co_name
+        module = _module(frame)
+        name = frame.f_code.co_name
         if is_users(module):
-            launch, caller = launch or frame, frame
+            launch = launch or frame
+            caller = frame
         elif launch is None or caller is None:
             continue
         elif module == "torch._dynamo.eval_frame" and name == "compile_wrapper":

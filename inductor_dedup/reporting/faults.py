@@ -54,8 +54,8 @@ class Faults:
             f"inductor_dedup: a launch of {kernel}, or the frame that it is in, was left to eager "
             f"so that it is not miscompiled: {cause}"
         )
-        if message not in self._warned:
-            self._warned.add(message)
+        if (topic := f"kernel {kernel}") not in self._warned:
+            self._warned.add(topic)
             warnings.warn(message, MiscompileWarning, stacklevel=2)
 
     @contextlib.contextmanager

@@ -69,7 +69,8 @@ def merged(folder: Path, empty: Report) -> Data:
     saved = [json.loads(path.read_bytes()) for path in folder.glob("*.json")]
     saved.sort(key=lambda each: (each["rank"] is None, each["rank"], each["pid"]))
     busy = [each for each in saved if set(each["cold_start"]) - {"install"}]
-    result, kernels = empty.to_dict(), dict[Any, list[Data]]()
+    result = empty.to_dict()
+    kernels = dict[Any, list[Data]]()
     for kernel in (kernel for each in busy for kernel in each["kernels"]):
         kernels.setdefault((kernel["fingerprint"], kernel["eager"]), []).append(kernel)
     for field, value in result.items():

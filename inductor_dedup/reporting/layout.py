@@ -45,7 +45,8 @@ def _cold_start(data: Data) -> Iterator[str | Table]:
     parts = data["cold_start"]
     if not (total := sum(parts.values())) or set(parts) == {"install"}:
         return
-    count, largest = len(data.get("processes", ())), _largest(parts)
+    count = len(data.get("processes", ()))
+    largest = _largest(parts)
     summed = f", summed over {count} processes" if count > 1 else ""
     cost = f"{PARTS[largest]}, {parts[largest]:.1f} s"
     yield f"Cold start: {total:.1f} s{summed}. Largest cost: {cost}."

@@ -35,9 +35,11 @@ class _Row:
     def compare(self, definition: Definition) -> None:
         """Note the fields in which ``definition`` differs from this kernel's first."""
         self.first = self.first or definition
-        old, new = self.first.named_fields(), definition.named_fields()
+        old = self.first.named_fields()
+        new = definition.named_fields()
         if old == new and self.first != definition:
-            old, new = {"text": self.first.text[:6]}, {"text": definition.text[:6]}
+            old = {"text": self.first.text[:6]}
+            new = {"text": definition.text[:6]}
         for name in {**old, **new}:
             if old.get(name) != new.get(name):
                 values = self.differences.setdefault(name, [old.get(name, "unset")])
@@ -154,7 +156,8 @@ class Ledger:
         """A snapshot, given the present state of each stage."""
         with self._lock:
             by_stage = self._stages.read(clear=clear)
-            by_part, by_kernel = defaultdict[str, float](float), defaultdict[Any, float](float)
+            by_part = defaultdict[str, float](float)
+            by_kernel = defaultdict[Any, float](float)
             for (part, kernel), seconds in self.cold_start.read(clear=clear).items():
                 by_part[part] += seconds
                 by_kernel[kernel] += seconds

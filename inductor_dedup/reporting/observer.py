@@ -12,7 +12,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..settings import Settings
 from ..store.tree import Tree
@@ -26,6 +26,10 @@ from .faults import Faults
 from .ledger import Ledger
 from .progress import Progress
 from .reports import BinaryReport, Report
+
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
+
 
 log = logging.getLogger(__name__)
 
@@ -111,9 +115,10 @@ class Observer:
             if not _compiling.get():  # tuning at first launch
                 self._publish()
 
-    def note_untuned(self, source: Source, kernel: Any) -> None:
+    def note_untuned(self, source: Source, kernel: CompiledKernel) -> None:
         """Eager Triton has compiled this kernel, or found it in its cache, outside any tuning."""
-        names, constants = kernel.src.fn.arg_names, kernel.src.constants.items()
+        names = kernel.src.fn.arg_names
+        constants = kernel.src.constants.items()
         config = {names[path[0]]: repr(value) for path, value in constants if len(path) == 1}
         config.update({n: repr(getattr(kernel.metadata, n)) for n in ("num_stages", "num_warps")})
         self._ledger.built(source, [BinaryReport(config, kernel, True)], eager=True)

@@ -77,7 +77,8 @@ class Progress:
         if sys.stderr.isatty():
             if task.bar is None:
                 task.bar = _new_bar(task, elapsed)
-            task.bar.n, task.bar.postfix = task.done, [elapsed]
+            task.bar.n = task.done
+            task.bar.postfix = [elapsed]
             task.bar.refresh()
         elif now - self._last_line >= LINE_SECONDS:
             self._last_line = now

@@ -19,7 +19,8 @@ class Stopwatch(Generic[K]):
     """Charges each block's time to its key, less that of the blocks inside it. Thread-safe."""
 
     def __init__(self) -> None:
-        self._lock, self._seconds = Lock(), defaultdict[K, float](float)
+        self._lock = Lock()
+        self._seconds = defaultdict[K, float](float)
         self._inner: contextvars.ContextVar[list[float]] = contextvars.ContextVar("inner")
 
     @property
@@ -29,7 +30,9 @@ class Stopwatch(Generic[K]):
 
     @contextlib.contextmanager
     def running(self, key: K) -> Iterator[None]:
-        outer, inner, start = self._inner.get([]), list[float](), time.perf_counter()
+        outer = self._inner.get([])
+        inner = list[float]()
+        start = time.perf_counter()
         try:
             with scoped(self._inner, inner):
                 yield

@@ -90,8 +90,10 @@ def clean(
         locks = (item for item in children(tree.builds) if _LOCK_FILE.fullmatch(item.name))
         items = (*children(tree.triton), *_inductor_items(tree), *locks)
         others = [_measure(item, reads_count=True) for item in items]
-        left, now = sum(entry.size for entry in (*records, *others)), time.time()
-        removed, failed = [], []
+        left = sum(entry.size for entry in (*records, *others))
+        now = time.time()
+        removed = []
+        failed = []
         for entry in sorted(records + others if idle else records):
             too_old = max_seconds is not None and now - entry.last_used > max_seconds
             if not too_old and (max_bytes is None or left <= max_bytes):

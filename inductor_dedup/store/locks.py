@@ -31,7 +31,8 @@ class FileLock:
     """Held until it is released or garbage-collected. Any thread may release it."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file = path, file
+        self._path = path
+        self._file = file
         touch(path)
         forking.reset_in_children(self)
         with _held_lock:

@@ -163,7 +163,8 @@ class Store:
     """The records of one tree. ``skipped(path, error)`` hears of each file that cannot be used."""
 
     def __init__(self, tree: Tree, skipped: Callable[[str, RecordError], None]) -> None:
-        self.tree, self._skipped = tree, skipped
+        self.tree = tree
+        self._skipped = skipped
 
     def path(self, key: dict[str, Any], versions: dict[str, Any]) -> Path:
         name = name_of(key, versions)

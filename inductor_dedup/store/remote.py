@@ -17,14 +17,15 @@ class Cache(Protocol):
     def get(self, name: str) -> Any:
         """The stored bytes, of which ``MAX_BYTES + 1`` are enough, or the value that they hold."""
 
-    def put(self, name: str, value: Any, *, replace: bool) -> None: ...
+    def put(self, name: str, value: object, *, replace: bool) -> None: ...
 
 
 class RemoteStore:
     """Like the store on disk, but it matches versions strictly and cannot be listed."""
 
     def __init__(self, cache: Cache, skipped: Callable[[str, RecordError], None]) -> None:
-        self._cache, self._skipped = cache, skipped
+        self._cache = cache
+        self._skipped = skipped
 
     def read(self, key: dict[str, Any], versions: dict[str, Any]) -> Record | None:
         name = name_of(key, versions)

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from . import imports
-from .patching import Patches, find
+from .patching import Patches, Stock, find
 
 FLAG = "dedup_user_triton_kernels"
 MODULE = "torch._inductor.config"
@@ -75,7 +75,7 @@ def _add_entry(patches: Patches, default: bool) -> object:
         del entries[FLAG]
         entries_changed()
 
-    def portable(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    def portable(original: Stock, module: object, *args: Any, **kwargs: Any) -> Any:
         # Cache keys are made of this, and must be stock's when the flag is off. Listing the
         # flag in `_cache_config_ignore_prefix` would not do: that list is itself in the keys.
         saved = original(module, *args, **kwargs)

@@ -119,7 +119,8 @@ class Patches(contextlib.ExitStack):
 
     def set_variable(self, name: str, value: str) -> None:
         """Set an environment variable. It is put back unless the program has changed it since."""
-        before, os.environ[name] = os.environ.get(name), value
+        before = os.environ.get(name)
+        os.environ[name] = value
 
         @self.callback
         def restore() -> None:

@@ -6,7 +6,7 @@ It also truncates where a GPU rounds. With ``ml_dtypes``' type, NumPy does both 
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 import numpy as np
@@ -14,24 +14,34 @@ import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime import interpreter
 
-from ..support.patching import Patches
+from ..support.patching import Patches, Stock
+
+if TYPE_CHECKING:
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _INTERPRETER = "triton.runtime.interpreter"
 
 
-def _numpy_dtype(original: Any, kind: tl.dtype) -> Any:
+def _numpy_dtype(original: Stock, kind: tl.dtype) -> Any:
     return _BFLOAT16 if kind.scalar.is_bf16() else original(kind)
 
 
-def _convert(original: Any, data: Any, source: tl.dtype, target: tl.dtype, rounding: Any) -> Any:
+def _convert(original: Stock, data: Any, source: tl.dtype, target: tl.dtype, rounding: Any) -> Any:
     if source.is_fp8() or target.is_fp8() or rounding == ir.ROUNDING_MODE.RTZ:
         return original(data, source, target, rounding)
     return data.astype(interpreter._get_np_dtype(target))
 
 
 def _atomic(
-    original: Any, builder: Any, op: Any, at: Any, value: Any, mask: Any, *rest: Any
+    original: Stock,
+    builder: InterpreterBuilder,
+    op: Any,
+    at: TensorHandle,
+    value: TensorHandle,
+    mask: TensorHandle,
+    *rest: Any,
 ) -> Any:
     """The interpreter's atomics are in C++, which does not know the type. Only adding takes it."""
     if not value.dtype.scalar.is_bf16():
@@ -46,7 +56,7 @@ def _atomic(
     return interpreter.TensorHandle(before, tl.bfloat16)
 
 
-def _constant(builder: Any, value: float) -> Any:
+def _constant(builder: InterpreterBuilder, value: float) -> Any:
     return interpreter.TensorHandle(np.array([value], _BFLOAT16), tl.bfloat16)
 
 

@@ -71,7 +71,8 @@ class _Driver(CudaDriver):  # type: ignore[misc]
             unload_module=returns(None),
         )
         self.launcher_cls = Launcher
-        self.get_current_device, self.set_current_device = CurrentDevice.get, CurrentDevice.set
+        self.get_current_device = CurrentDevice.get
+        self.set_current_device = CurrentDevice.set
         self.get_current_stream = returns(0)
         self.get_device_capability = returns(CAPABILITY)
         self.get_current_target = returns(GPUTarget("cuda", 90, PROPERTIES.warp_size))

@@ -9,13 +9,17 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ..support.patching import Patches, find
+from ..support.patching import Patches, Stock, find
 from .driver import CAPABILITY, PROPERTIES, CurrentDevice, returns, run_once
+
+if TYPE_CHECKING:
+    pass
+
 
 _CPU = torch.device("cpu")
 
@@ -61,7 +65,8 @@ def _answer_for_cuda() -> None:
 @contextlib.contextmanager
 def _relabelled(gm: torch.fx.GraphModule, example_inputs: Any) -> Iterator[None]:
     """The graph's fake tensors are shared with the caller, so they get their device back."""
-    values, cuda = list(example_inputs), torch.device("cuda", CurrentDevice.get())
+    values = list(example_inputs)
+    cuda = torch.device("cuda", CurrentDevice.get())
     for module in gm.modules():
         if isinstance(module, torch.fx.GraphModule):
             for node in module.graph.nodes:
@@ -81,19 +86,21 @@ def _relabelled(gm: torch.fx.GraphModule, example_inputs: Any) -> Iterator[None]
             fake.fake_device = _CPU
 
 
-def _compile(original: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _compile(
+    original: Stock, gm: torch.fx.GraphModule, example_inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
     with _relabelled(gm, example_inputs):
         return original(gm, example_inputs, *args, **kwargs)
 
 
 def _example_value(
-    original: Any, size: Any, stride: Any, device: Any, *args: Any, **kwargs: Any
+    original: Stock, size: Any, stride: Any, device: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Tuning at compile time makes up its inputs, on the device that the graph is labelled with."""
     return original(size, stride, _CPU, *args, **kwargs)
 
 
-def _key_details(original: Any, details: Any, *args: Any, **kwargs: Any) -> None:
+def _key_details(original: Stock, details: Any, *args: Any, **kwargs: Any) -> None:
     """A graph's tensors would name its device in the cache keys."""
     original(details, *args, **kwargs)
     details.stand_in_device = CurrentDevice.get()

@@ -14,7 +14,7 @@ import math
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import triton.language as tl
@@ -22,7 +22,12 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, mangle_type
 
+from ..support.patching import Stock
 from . import recording
+
+if TYPE_CHECKING:
+    from triton.compiler import ASTSource
+
 
 # The interpreter has no libdevice; these are the functions that Inductor commonly emits.
 _IN_NUMPY = (
@@ -78,7 +83,7 @@ def _reload(module: str, name: str) -> Any:
     return scope[name].fn
 
 
-def _patch_tensor(original: Any, tensor: Any, *args: Any) -> None:
+def _patch_tensor(original: Stock, tensor: Any, *args: Any) -> None:
     """The interpreter turns a loop bound into an int in a way that NumPy 2.4 refuses."""
     original(tensor, *args)
     tensor.__index__ = lambda self: int(self.handle.data.item())
@@ -121,8 +126,9 @@ def _interpreting() -> Iterator[None]:
 class Launcher:
     """Stands in for the C launcher of one compiled kernel."""
 
-    def __init__(self, src: Any, metadata: Any) -> None:
-        self._src, self._name = src, metadata.name
+    def __init__(self, src: ASTSource, metadata: Any) -> None:
+        self._src = src
+        self._name = metadata.name
         self._fn = src.fn.fn or _reload(src.fn.__module__, src.fn.__name__)
 
     def _argument(self, path: tuple[int, ...], kind: Any, value: Any) -> Any:
@@ -149,7 +155,8 @@ class Launcher:
     def __call__(self, x: int, y: int, z: int, *rest: Any) -> None:
         if not all(seen.execute for seen in recording.active):
             return
-        names, kinds = self._src.fn.arg_names, self._src.signature
+        names = self._src.fn.arg_names
+        kinds = self._src.signature
         args = [
             self._argument((index,), kinds.get(name, "constexpr"), value)
             for index, (name, value) in enumerate(zip(names, rest[_BEFORE_ARGUMENTS:], strict=True))

@@ -12,9 +12,17 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..support.patching import Patches, find
+from ..support.patching import Patches, Stock, find
+
+if TYPE_CHECKING:
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from triton import Config
+    from triton.compiler import ASTSource
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.jit import JITFunction
+
 
 _AUTOTUNER = "torch._inductor.runtime.triton_heuristics:CachingAutotuner"
 _EAGER = "triton.runtime.autotuner:Autotuner"
@@ -93,7 +101,7 @@ def _log_cubins_to(log: Path) -> None:
     compilation = find("triton:knobs.compilation")
     previous = compilation.listener
 
-    def listener(*, src: Any, cache_hit: bool, **more: Any) -> None:
+    def listener(*, src: ASTSource, cache_hit: bool, **more: Any) -> None:
         if previous:
             previous(src=src, cache_hit=cache_hit, **more)
         if not cache_hit:
@@ -116,14 +124,14 @@ def _in_worker(
 def watch_cubins(prepare_worker: Callable[[], None] | None) -> None:
     """From now on, note each cubin built here or in a worker."""
 
-    def submit(original: Any, pool: Any, *args: Any, **kwargs: Any) -> Any:
+    def submit(original: Stock, pool: Any, *args: Any, **kwargs: Any) -> Any:
         return original(pool, _in_worker, _cubin_log(), prepare_worker, *args, **kwargs)
 
     _log_cubins_to(_cubin_log())
     Patches().wrap("torch._inductor.compile_worker.subproc_pool:SubprocPool.submit", submit)
 
 
-def _launch(function: Any, config: Any, *, eager: bool = False) -> Launch:
+def _launch(function: JITFunction, config: Config, *, eager: bool = False) -> Launch:
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
     return Launch(function.__name__, {**config.kwargs, **options}, eager)
 
@@ -131,7 +139,9 @@ def _launch(function: Any, config: Any, *, eager: bool = False) -> Launch:
 def watch_eager_benchmarks() -> None:
     """From now on, note each config that Triton itself times. It must be beneath the plug-in."""
 
-    def bench(original: Any, autotuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
+    def bench(
+        original: Stock, autotuner: CachingAutotuner, /, *args: Any, config: Config, **kwargs: Any
+    ) -> Any:
         measured = original(autotuner, *args, config=config, **kwargs)
         launch = _launch(autotuner.base_fn, config, eager=True)
         tuning = (id(autotuner.cache), len(autotuner.cache))  # which grows as each one ends
@@ -154,25 +164,28 @@ def record(
         execute: False makes the stand-in skip launches, where only counts matter.
         launches: False leaves launches unobserved, so that they cost what they always do.
     """
-    seen, patches = Recording(execute, _timing=timing), Patches()
+    seen = Recording(execute, _timing=timing)
+    patches = Patches()
 
-    def analyse(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def analyse(original: Stock, *args: Any, **kwargs: Any) -> Any:
         seen.analyses += 1
         return original(*args, **kwargs)
 
-    def bench(original: Any, autotuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
+    def bench(
+        original: Stock, autotuner: CachingAutotuner, launcher: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         measured = original(autotuner, launcher, *args, **kwargs)
         if not autotuner.custom_kernel:
             return measured
         return seen._note_timing(_launch(autotuner.fn, launcher.config), None, launcher, measured)
 
-    def run(original: Any, autotuner: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(original: Stock, autotuner: CachingAutotuner, *args: Any, **kwargs: Any) -> Any:
         result = original(autotuner, *args, **kwargs)
         if autotuner.custom_kernel:
             seen.launches.append(_launch(autotuner.fn, autotuner.launchers[0].config))
         return result
 
-    def run_eagerly(original: Any, autotuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run_eagerly(original: Stock, autotuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
         result = original(autotuner, *args, **kwargs)
         seen.launches.append(_launch(autotuner.base_fn, autotuner.best_config, eager=True))
         return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..context import Context
 from ..fingerprint import IndescribableError, source_of
@@ -14,6 +14,9 @@ from ..support.memo import Memo
 from ..support.patching import Patches
 from . import analysis_calls
 from .declarations import jit_function
+
+if TYPE_CHECKING:
+    from triton.runtime.jit import JITFunction
 
 
 class AnalysisMemo:
@@ -25,7 +28,8 @@ class AnalysisMemo:
     """
 
     def __init__(self, context: Context, patches: Patches) -> None:
-        self._context, self._catch_faults = context, context.fault_catcher("analyse")
+        self._context = context
+        self._catch_faults = context.fault_catcher("analyse")
         self._answers: Memo[Any] = context.memo()
         self._closures: Memo[str] = context.memo()
 
@@ -56,7 +60,7 @@ class AnalysisMemo:
                 self._answers.put(key, copy.deepcopy(answer))
         return answer
 
-    def closure(self, kernel: Any, stock: Callable[[], str]) -> str:
+    def closure(self, kernel: JITFunction, stock: Callable[[], str]) -> str:
         """What ``stock()`` gives for the text of ``kernel`` with its helpers'."""
         source = None
         if self._context.enabled():

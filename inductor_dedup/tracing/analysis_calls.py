@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
@@ -13,10 +13,14 @@ import triton
 from triton.runtime.autotuner import Autotuner
 
 from ..fingerprint import describe, scalar_class, source_of
-from ..support.patching import Patches, exists, find
+from ..support.patching import Patches, Stock, exists, find
 from ..support.scoping import scoped
 from ..values.identities import Analysis
 from .declarations import jit_function
+
+if TYPE_CHECKING:
+    from triton.runtime.jit import KernelInterface
+
 
 _MODULE = "torch._higher_order_ops.triton_kernel_wrap"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, sympy.Expr)
@@ -38,7 +42,8 @@ class AnalysisCall:
     stock: Callable[[], Any]
 
     def identity(self) -> Analysis:
-        function, arguments = jit_function(self.kernel), self.arguments
+        function = jit_function(self.kernel)
+        arguments = self.arguments
         if isinstance(self.kernel, Autotuner):
             arguments = {**arguments, **self.kernel.configs[0].kwargs}
         at_run_time = {p.name for p in function.params if not p.is_constexpr}
@@ -77,10 +82,10 @@ def intercept_analysis(patches: Patches, answer: Callable[[AnalysisCall], Any]) 
     """Have ``answer`` serve every request for the mutation analysis."""
 
     def identify(
-        original: Any,
-        kernel: Any,
-        kwargs: Any,
-        tma_descriptor_metadata: Any,
+        original: Stock,
+        kernel: KernelInterface,
+        kwargs: dict[str, Any],
+        tma_descriptor_metadata: object,
         *more: Any,
         **named: Any,
     ) -> Any:
@@ -91,7 +96,7 @@ def intercept_analysis(patches: Patches, answer: Callable[[AnalysisCall], Any]) 
             return stock()
         return answer(AnalysisCall(kernel, dict(kwargs), tma_descriptor_metadata, stock))
 
-    def warning(original: Any, *args: Any, stacklevel: int = 1, **kwargs: Any) -> None:
+    def warning(original: Stock, *args: Any, stacklevel: int = 1, **kwargs: Any) -> None:
         # Stock swallows a failure, and this warning is the only sign of it.
         _warnings.get([]).append(args)
         original(*args, stacklevel=stacklevel + 2, **kwargs)

@@ -6,13 +6,19 @@ Further calls are computed only from constants.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import triton
 
 from ..context import Context
-from ..support.patching import Patches, find
+from ..support.patching import Patches, Stock, find
+
+if TYPE_CHECKING:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import VariableTracker
+
 
 _VARIABLES = "torch._dynamo.variables"
 HELPERS = {name: getattr(triton, name) for name in ("cdiv", "next_power_of_2")}
@@ -39,9 +45,16 @@ def plain(value: Any) -> Any:
 
 
 def attach(context: Context, patches: Patches) -> None:
-    constant, enabled = find(f"{_VARIABLES}:ConstantVariable.create"), context.enabled
+    constant = find(f"{_VARIABLES}:ConstantVariable.create")
+    enabled = context.enabled
 
-    def call(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    def call(
+        original: Stock,
+        variable: VariableTracker,
+        tx: InstructionTranslator,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
         helper: Any = getattr(variable, "value", None)
         if any(helper is known for known in HELPERS.values()) and not kwargs and enabled():
             with context.faults.catching("cdiv"):

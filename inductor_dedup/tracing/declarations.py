@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextvars
 import weakref
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
@@ -20,20 +20,24 @@ from ..reporting.faults import CatchFaults
 from ..support.scoping import scoped
 from ..values.identities import Declaration, digest
 
+if TYPE_CHECKING:
+    from triton.runtime.jit import KernelInterface
+
+
 # Facts about objects that torch's side table keeps alive, so a reset does not clear them.
 _rebuilt: weakref.WeakKeyDictionary[Any, Declaration] = weakref.WeakKeyDictionary()
 _authored: weakref.WeakSet[Any] = weakref.WeakSet()
 _tracing: contextvars.ContextVar[Any] = contextvars.ContextVar("tracing", default=None)
 
 
-def jit_function(kernel: Any) -> Any:
+def jit_function(kernel: KernelInterface) -> Any:
     """The function beneath any ``autotune`` and ``heuristics`` decorators."""
     while not isinstance(kernel, JITFunction) and hasattr(getattr(kernel, "fn", None), "fn"):
         kernel = kernel.fn
     return kernel
 
 
-def declaration_of(kernel: Any, *, authored: bool = False) -> Declaration:
+def declaration_of(kernel: KernelInterface, *, authored: bool = False) -> Declaration:
     """The author's declaration. Pass ``authored`` for a kernel that tracing cannot have built."""
     if not isinstance(kernel, Autotuner):
         return Declaration(key=())
@@ -43,9 +47,10 @@ def declaration_of(kernel: Any, *, authored: bool = False) -> Declaration:
     return Declaration(key, tuple(kernel.restore_value), tuple(kernel.reset_to_zero))
 
 
-def tracing(variable: Any, catch_faults: CatchFaults) -> AbstractContextManager[None]:
+def tracing(variable: object, catch_faults: CatchFaults) -> AbstractContextManager[None]:
     """Around a traced launch: tie an autotuner that tracing has built to the author's."""
-    kernel, outer = getattr(variable, "kernel", None), _tracing.get()
+    kernel = getattr(variable, "kernel", None)
+    outer = _tracing.get()
     with catch_faults():
         if isinstance(kernel, Autotuner):
             if outer is None:

@@ -6,11 +6,16 @@ which is the usual case, the replacement is the launch itself.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..context import Context
-from ..support.patching import Patches, find
+from ..support.patching import Patches, Stock, find
 from . import fake_clones
+
+if TYPE_CHECKING:
+    from torch._inductor.pattern_matcher import Match
+    from torch.fx import Node
+
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _MATCHER = "torch._inductor.pattern_matcher"
@@ -30,7 +35,7 @@ def attach(context: Context, patches: Patches) -> None:
     mutation = find(f"{_HOPS}:triton_kernel_wrapper_mutation")
     transfer_meta = find(f"{_MATCHER}:_transfer_meta", "new_meta", "old_node", "pass_name")
 
-    def is_simple(match: Any, replacement: Any) -> bool:
+    def is_simple(match: Match, replacement: object) -> bool:
         node = match.nodes[0]
         if len(match.nodes) != 1 or node.target is not functional or not enabled():
             return False
@@ -49,7 +54,7 @@ def attach(context: Context, patches: Patches) -> None:
             and len(set(inputs)) == len(inputs)
         )
 
-    def rewrite(node: Any) -> list[Any]:
+    def rewrite(node: Node) -> list[Any]:
         args, kwargs = node.meta["eager_input_vals"]
         meta = {"eager_input_vals": (args, _launch_only(kwargs)), "val": None}
         transfer_meta(meta, node, "replace_by_example")
@@ -59,7 +64,9 @@ def attach(context: Context, patches: Patches) -> None:
         node.graph.erase_node(node)
         return [launch]
 
-    def replace(original: Any, match: Any, replacement_fn: Any, *args: Any, **kwargs: Any) -> Any:
+    def replace(
+        original: Stock, match: Match, replacement_fn: object, *args: Any, **kwargs: Any
+    ) -> Any:
         with catch_faults():
             if is_simple(match, replacement_fn):
                 return rewrite(match.nodes[0])

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..reporting.faults import CatchFaults
-from ..support.patching import Patches, exists, find
+from ..support.patching import Patches, Stock, exists, find
 
 _CLONE = "torch._higher_order_ops.triton_kernel_wrap:clone_preserve_strides"
 _LATER_CLONE = "torch._higher_order_ops.user_kernel_hop:clone_preserve_strides"
@@ -26,7 +26,7 @@ def allocate_directly(
     recording = find("torch.fx.experimental.proxy_tensor:get_proxy_mode")
     depends_on_data = find("torch.fx.experimental.symbolic_shapes:free_unbacked_symbols")
 
-    def is_plain(tensor: Any) -> bool:
+    def is_plain(tensor: torch.Tensor) -> bool:
         return (
             type(tensor) is fake
             and recording() is None  # or the steps become nodes of a graph
@@ -37,7 +37,7 @@ def allocate_directly(
             and not depends_on_data(tensor)
         )
 
-    def clone(original: Any, tensor: Any, /, *more: Any, **named: Any) -> Any:
+    def clone(original: Stock, tensor: torch.Tensor, /, *more: Any, **named: Any) -> Any:
         with catch_faults():
             if not more and not named and enabled() and is_plain(tensor):
                 return tensor.new_empty_strided(tensor.shape, tensor.stride())

@@ -74,9 +74,10 @@ def _named_by(function: types.FunctionType) -> list[Any]:
     return found
 
 
-def _kernels_reached_by(body: Any) -> Iterator[Any]:
+def _kernels_reached_by(body: object) -> Iterator[Any]:
     """The kernels that a function could launch, through the user's functions and modules."""
-    values, seen = [body], set()
+    values = [body]
+    seen = set()
     for value in values:  # which grows, by each function once
         if id(value) not in seen:
             seen.add(id(value))
@@ -86,23 +87,23 @@ def _kernels_reached_by(body: Any) -> Iterator[Any]:
                 values += _named_by(value)
 
 
-def _op_name(target: Any) -> str | None:
+def _op_name(target: object) -> str | None:
     name = getattr(target, "_qualified_op_name", None) or getattr(target, "_name", None)
     return name if isinstance(name, str) else None
 
 
-def op_definition(target: Any) -> Any:
+def op_definition(target: object) -> Any:
     """The ``CustomOpDef`` of the op that a node calls, or None."""
     return _DEFINITIONS.get(_op_name(target) or "")
 
 
-def triton_op_name(target: Any) -> str | None:
+def triton_op_name(target: object) -> str | None:
     """The name of the ``triton_op`` that a node calls, if it calls one."""
     name = _op_name(target)
     return name if name in _TRITON_OPS else None
 
 
-def kernels_inside_ops(gm: Any) -> list[Any]:
+def kernels_inside_ops(gm: GraphModule) -> list[Any]:
     """The kernels inside the ``triton_op`` calls of ``gm``, which AOTAutograd has yet to open.
 
     Torch keeps a list, but misses a kernel behind ``torch.library.wrap_triton`` spelt in full.

@@ -13,16 +13,22 @@ import functools
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sympy
 import triton
 
 from ..context import Context
 from ..support.memo import Memo
-from ..support.patching import Patches, find
+from ..support.patching import Patches, Stock, find
 from ..support.scoping import scoped
 from .cdiv import HELPERS, NotPlainError, plain
+
+if TYPE_CHECKING:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import VariableTracker
+    from torch._higher_order_ops.triton_kernel_wrap import TritonHOPifier
+
 
 _VARIABLES = "torch._dynamo.variables"
 # Empty until a launch's first config is traced; then its function, or None to trace them all.
@@ -48,7 +54,7 @@ def _globals_read(code: types.CodeType) -> tuple[str, ...] | None:
     return tuple(i.argval for i in instructions if i.opname == "LOAD_GLOBAL")
 
 
-def _pure(value: Any) -> Any:
+def _pure(value: object) -> Any:
     """``value`` if it can only do arithmetic."""
     if value is triton:
         return types.SimpleNamespace(**{name: _pure(getattr(triton, name)) for name in HELPERS})
@@ -67,11 +73,12 @@ class _Meta:
         return plain(self._meta[name])
 
 
-def _as_python(grid: Any, tx: Any) -> Callable[[_Meta], Any]:
+def _as_python(grid: VariableTracker, tx: InstructionTranslator) -> Callable[[_Meta], Any]:
     """A Python function that equals the function Dynamo is tracing, if that is simple enough."""
     if not hasattr(grid, "get_code"):
         raise NotPlainError
-    code, scope = grid.get_code(), grid.get_globals()
+    code = grid.get_code()
+    scope = grid.get_globals()
     names = _globals_read(code)
     cells = getattr(getattr(grid, "closure", None), "items", ())
     if names is None or len(cells) != len(code.co_freevars):
@@ -88,10 +95,13 @@ def _evaluate(function: Any, meta: dict[str, Any]) -> Any:
         return None
 
 
-def _equivalent(grid: Any, meta: dict[str, Any], tx: Any, traced: Any) -> Any:
+def _equivalent(
+    grid: VariableTracker, meta: dict[str, Any], tx: InstructionTranslator, traced: VariableTracker
+) -> Any:
     """A Python function that gives what Dynamo has just traced, or None."""
     try:
-        expected, function = plain(traced), _as_python(grid.realize(), tx)
+        expected = plain(traced)
+        function = _as_python(grid.realize(), tx)
     except NotPlainError:
         return None
     return function if _evaluate(function, meta) == expected else None
@@ -101,7 +111,8 @@ class Grids:
     """The ``grids`` stage: trace a launch's grid function once, and print each size once."""
 
     def __init__(self, context: Context, patches: Patches) -> None:
-        self._enabled, self._catch_faults = context.enabled, context.fault_catcher("grids")
+        self._enabled = context.enabled
+        self._catch_faults = context.fault_catcher("grids")
         self._constant = find(f"{_VARIABLES}:ConstantVariable.create")
         self._printed: Memo[str] = context.memo()
         path = f"{_VARIABLES}.functions:DynamoTritonHOPifier.call_grid"
@@ -113,7 +124,14 @@ class Grids:
         """Around a traced launch, whose configs share a grid function."""
         return scoped(_functions, [])
 
-    def _call_grid(self, original: Any, hopifier: Any, grid: Any, meta: Any, tx: Any) -> Any:
+    def _call_grid(
+        self,
+        original: Stock,
+        hopifier: TritonHOPifier,
+        grid: VariableTracker,
+        meta: dict[str, Any],
+        tx: InstructionTranslator,
+    ) -> Any:
         known = _functions.get([None])
         if known and known[0] and (sizes := _evaluate(known[0], meta)) is not None:
             return self._constant(sizes)
@@ -124,7 +142,7 @@ class Grids:
                 known[0] = self._enabled() and _equivalent(grid, meta, tx, traced)
         return traced
 
-    def _print(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _print(self, original: Stock, *args: Any, **kwargs: Any) -> Any:
         """Safe to memoise: a whole number's text depends only on the printer and the value."""
         if len(args) != 1 or kwargs or not (isinstance(args[0], sympy.Integer) and self._enabled()):
             return original(*args, **kwargs)

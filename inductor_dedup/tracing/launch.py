@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .declarations import jit_function
+
+if TYPE_CHECKING:
+    from torch._dynamo.variables import VariableTracker
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class TracedLaunch:
     def kernel(self) -> Any:
         return self.variable.kernel
 
-    def constant(self, argument: Any, otherwise: object = None) -> Any:
+    def constant(self, argument: VariableTracker, otherwise: object = None) -> Any:
         """The Python value of one of the arguments, if it has one while tracing."""
         if self.tx is None:
             return argument

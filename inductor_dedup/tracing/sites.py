@@ -21,7 +21,7 @@ _IRNode = find("torch._inductor.ir:IRNode")
 _TMADescriptor = find("torch._inductor.ir:TMADescriptor")
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     """A value that Inductor writes into the kernel's text, where its repr is all that counts."""
     try:
         return describe(value)
@@ -96,12 +96,14 @@ class Site:
     @functools.cached_property
     def passed(self) -> list[str]:
         """The parameters that Inductor passes at launch, in order."""
-        kwargs, parameters = self.arguments["kwargs"], self.arguments["kernel"].params
+        kwargs = self.arguments["kwargs"]
+        parameters = self.arguments["kernel"].params
         return [p.name for p in parameters if p.name in kwargs and not p.is_constexpr]
 
     def pointers_among(self, names: Iterable[str]) -> list[str]:
         """Those of these parameters that are given a tensor, not None or a descriptor."""
-        kwargs, tensors = self.arguments["kwargs"], self._tensors
+        kwargs = self.arguments["kwargs"]
+        tensors = self._tensors
         return [n for n in names if n in self.passed and n in tensors and tensors[n] is kwargs[n]]
 
     def written_positions(self) -> list[int]:
@@ -140,7 +142,8 @@ class Site:
 
     def signature(self, meta: dict[str, Any]) -> Fields:
         """Each argument as Inductor compiles it: a constant, or a type with its divisibility."""
-        attributes, fields = meta["configs"][0], dict(_fields(meta["constants"].items()))
+        attributes = meta["configs"][0]
+        fields = dict(_fields(meta["constants"].items()))
         for index, name in enumerate(self.arguments["kernel"].arg_names):
             if name not in fields and meta["signature"].get(name, "constexpr") != "constexpr":
                 divisors = (f"/{value}" for _, value in attributes.get((index,), ()))

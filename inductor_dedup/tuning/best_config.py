@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..reporting.faults import CatchFaults
 from ..support.patching import find_function
@@ -14,13 +14,17 @@ from ..values.inductor_names import HEURISTICS, config_identity, config_to_dict,
 from ..values.kernel_text import KernelText
 from . import precompile
 
+if TYPE_CHECKING:
+    from triton import Config
+
+
 _config_from_dict = find_function(f"{HEURISTICS}:config_from_dict")
 _unique_configs = find_function(f"{HEURISTICS}:unique_configs")
 _check_cache = find_function(f"{HEURISTICS}:check_autotune_cache")
 _common_meta = find_function("torch._inductor.codegen.triton:TritonKernel.inductor_meta_common")
 
 
-def _as_stored(config: Any) -> Fields:
+def _as_stored(config: Config) -> Fields:
     """The identity of a config once it has been through JSON, which turns a tuple into a list."""
     return config_fields(json.loads(json.dumps(config_to_dict(config), default=repr)))
 

@@ -7,7 +7,7 @@ import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch._C import DisableTorchFunction
 from torch.utils._python_dispatch import _disable_current_modes
@@ -15,12 +15,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..reporting import progress
 from ..reporting.faults import CatchFaults
 from ..reporting.observer import Observer
-from ..support.patching import Patches
+from ..support.patching import Patches, Stock
 from ..support.scoping import scoped
 from ..values import text_edits
 from ..values.configs import Fields, config_fields, scalars_of
 from ..values.inductor_names import AUTOTUNER, config_identity
 from . import added_tunings, gpu_state, timing
+
+if TYPE_CHECKING:
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
 
 _BENCHMARK = "torch._inductor.runtime.benchmarking:benchmarker.benchmark_gpu"
 _length: contextvars.ContextVar[int | None] = contextvars.ContextVar("length", default=None)
@@ -106,7 +110,7 @@ def without_torch_modes() -> Iterator[None]:
         yield
 
 
-def _benchmark_gpu(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _benchmark_gpu(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
     """Shortens the benchmarks that ``benchmark_briefly`` asks for, and no others."""
     if (length := _length.get()) is not None and length < timing.ROUNDS[-1].milliseconds:
         # Each of Inductor's benchmarkers takes some of these, and ignores the others.
@@ -131,10 +135,10 @@ def intercept(
         patches.wrap(_BENCHMARK, _benchmark_gpu)
         can_be_brief = True
 
-    def launchers_of(autotuner: Any) -> dict[Fields, Launcher]:
+    def launchers_of(autotuner: CachingAutotuner) -> dict[Fields, Launcher]:
         return {config_identity(each.config): each for each in autotuner.launchers}
 
-    def note(autotuner: Any) -> None:
+    def note(autotuner: CachingAutotuner) -> None:
         def binaries() -> list[tuple[Fields, Any, bool]]:
             launched = list(launchers_of(autotuner))
             built = ((config_identity(r.config), r.kernel) for r in autotuner.compile_results)
@@ -143,11 +147,15 @@ def intercept(
         if autotuner.custom_kernel:
             report.note_binaries(autotuner.filename, binaries)
 
-    def make_launchers(original: Any, autotuner: Any, /, *args: Any, **kwargs: Any) -> None:
+    def make_launchers(
+        original: Stock, autotuner: CachingAutotuner, /, *args: Any, **kwargs: Any
+    ) -> None:
         original(autotuner, *args, **kwargs)
         note(autotuner)
 
-    def tune_to_one(original: Any, autotuner: Any, /, *args: Any, **kwargs: Any) -> None:
+    def tune_to_one(
+        original: Stock, autotuner: CachingAutotuner, /, *args: Any, **kwargs: Any
+    ) -> None:
         text, written = text_edits.effects_of(autotuner.inductor_meta)
         with report.part("tuning"), contextlib.ExitStack() as afterwards:
             with catch_faults():
@@ -166,7 +174,9 @@ def intercept(
                 added_tunings.note_tuned(text, config_identity(autotuner.launchers[0].config))
         note(autotuner)
 
-    def benchmark(original: Any, autotuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def benchmark(
+        original: Stock, autotuner: CachingAutotuner, /, *args: Any, **kwargs: Any
+    ) -> Any:
         stock = functools.partial(original, autotuner, *args, **kwargs)
         if not autotuner.custom_kernel or gpu_state.is_capturing():
             return stock()

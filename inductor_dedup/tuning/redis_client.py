@@ -36,6 +36,6 @@ class RedisClient:
         self._check()
         return value
 
-    def put(self, name: str, value: Any, *, replace: bool) -> None:
+    def put(self, name: str, value: object, *, replace: bool) -> None:
         (self._cache if replace else self._exclusive).put(name, value)
         self._check()

@@ -54,7 +54,8 @@ def _distances(configs: Sequence[Fields]) -> dict[Fields, dict[Fields, int]]:
 
 def _spread(configs: Sequence[Fields], count: int) -> list[Fields]:
     """Configs such that every other is near one of them."""
-    apart, chosen = _distances(configs), list[Fields]()
+    apart = _distances(configs)
+    chosen = list[Fields]()
     nearest = dict.fromkeys(configs, math.inf)
     for _ in range(count):
         left = (config for config in configs if config not in chosen)
@@ -79,13 +80,15 @@ def next_batch(
 
     ``seeds`` are the winners of the nearest problems on record.
     """
-    room, untried = budget(configs) - len(times), [c for c in configs if c not in times]
+    room = budget(configs) - len(times)
+    untried = [c for c in configs if c not in times]
     size = max(min(room, 2), (room + 1) // 2, 0)  # few batches, as each waits for its builds
     if not times:
         return list(seeds[:room]) or _spread(configs, size)
     if (fastest := min(times.values())) == math.inf:
         return untried  # nothing so far can run
-    apart, best = _distances(configs), min(times, key=times.__getitem__)
+    apart = _distances(configs)
+    best = min(times, key=times.__getitem__)
 
     def expected(config: Fields) -> float:
         weights = {other: 1 / max(apart[config][other], 0.5) ** 3 for other in times}

@@ -28,7 +28,8 @@ def settle(times: dict[C, float], measure: Callable[[C, int], float]) -> dict[C,
     A config that was dropped comes back if the leader turns out slower than it seemed. One that
     lost its lead to a much slower timing is timed once more at the end, in case the GPU was busy.
     """
-    times, spent = dict(times), dict.fromkeys(times, FIRST_MILLISECONDS)
+    times = dict(times)
+    spent = dict.fromkeys(times, FIRST_MILLISECONDS)
     doubted: dict[C, float] = {}  # the time before the slow one; infinite once that is settled
     while True:
         ranked = sorted((c for c in times if times[c] < math.inf), key=times.__getitem__)
@@ -42,7 +43,8 @@ def settle(times: dict[C, float], measure: Callable[[C, int], float]) -> dict[C,
                 return times
             doubted.update(dict.fromkeys(again, math.inf))
         for config in again:
-            before, times[config] = times[config], measure(config, spent[config])
+            before = times[config]
+            times[config] = measure(config, spent[config])
             if times[config] > _DISAGREE * before:
                 doubted.setdefault(config, before)
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..building import inductor_pool
 from ..building.recipes import recipe_of
@@ -25,6 +25,10 @@ from . import added_tunings, first_launch, precompile, redis_client, search
 from .best_config import BestConfig, stocks_choice
 from .first_launch import FirstLaunch, Launcher
 from .winners import Contest, Timing, Winners
+
+if TYPE_CHECKING:
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +95,7 @@ class Chooser:
             kernel = replace(kernel, source=text_edits.without_redis(kernel.source))
         return stocks_choice(kernel, self._catch_faults)
 
-    def note_loaded(self, kernel: KernelText, choice: Choice, autotuner: Any) -> None:
+    def note_loaded(self, kernel: KernelText, choice: Choice, autotuner: CachingAutotuner) -> None:
         """Keep the outcome of a load that leaves nothing to tune."""
         if choice.winner:
             self._tell_stock(kernel, choice.winner)
@@ -102,7 +106,7 @@ class Chooser:
                     self._winners.record_untimed(contest, left[0])  # the one config that fits
                 self._keep_recipe(contest, autotuner, left[0])
 
-    def _keep_recipe(self, contest: Contest, autotuner: Any, winner: Fields) -> None:
+    def _keep_recipe(self, contest: Contest, autotuner: CachingAutotuner, winner: Fields) -> None:
         for result in autotuner.compile_results:
             # A static launcher keeps too little of its kernel.
             if config_identity(result.config) == winner and hasattr(result.kernel, "src"):

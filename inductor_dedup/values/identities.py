@@ -103,6 +103,6 @@ def _compared(value: Any) -> Any:
     return [_compared(getattr(value, f.name)) for f in dataclasses.fields(value) if f.compare]
 
 
-def digest(identity: Any) -> str:
+def digest(identity: object) -> str:
     """A hash that is equal, in any process, for equal identities."""
     return hashlib.sha256(repr(_compared(identity)).encode()).hexdigest()

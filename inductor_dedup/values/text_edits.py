@@ -18,7 +18,8 @@ from .configs import Fields, from_texts
 _TUNING = "dedup_tuning"  # the entry of inductor_meta that holds the tuning key
 _EFFECTS = "dedup_effects"  # the one that says what a tuning writes
 _EFFECTS_ENTRY = re.compile(rf"'{_EFFECTS}': (\('\w+', \[[\d, ]*\]\))")
-_REMOTE, _WAS_REMOTE = "autotune_remote_cache", "dedup_remote"
+_REMOTE = "autotune_remote_cache"
+_WAS_REMOTE = "dedup_remote"
 _TUNING_ENTRY = re.compile(rf"'{_TUNING}': '([\w=-]+)'")
 _CONFIGS = re.compile(r"^(@triton_heuristics\.user_autotune\(\n +configs=)(.*),$", re.MULTILINE)
 _META_END = re.compile(r"^( +inductor_meta=\{.*)\},$", re.MULTILINE)

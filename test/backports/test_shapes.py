@@ -81,7 +81,6 @@ def compiled(case):
     return graphs, list(map(stable, modules))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_graphs_guards_and_code_are_unchanged(seed, device):
     case = viewing(random.Random(seed).sample(VIEWS, 4), device)
@@ -120,7 +119,6 @@ def sized(monkeypatch):
     return views
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("disable", "flag", "double", "restrided"),
     [

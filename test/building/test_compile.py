@@ -7,7 +7,8 @@ import pytest
 import torch
 import triton
 from cases import blocks, launch, ramp, scale
-from support import python, run_sizes, square
+from processes import python
+from support import run_sizes, square
 from torch._inductor import async_compile
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.compile_worker.subproc_pool import SubprocPool
@@ -46,7 +47,6 @@ def in_worker(seen):
     return [cubin.in_worker for cubin in seen.cubins if cubin.kernel == "scale"]
 
 
-@pytest.mark.slow
 def test_each_config_is_one_job_submitted_at_definition(device, installed, workers, jobs):
     assert in_worker(run_sizes(device, 50, 70, 90)) == [True] * 4
     assert jobs == [(1, True)] * 4 + [(4, False)] * 3
@@ -78,7 +78,6 @@ def test_a_kernel_without_configs_is_one_early_job(device, installed, workers, j
     assert (jobs, in_worker(seen)) == ([(0, True)], [True])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("at_compile_time", [False, True])
 def test_counts_over_several_graphs(at_compile_time, device, installed, workers):
     with torch._inductor.config.patch({"triton.autotune_at_compile_time": at_compile_time}):
@@ -184,7 +183,6 @@ def test_the_pool_starts_during_tracing(backend, started, device, installed, wor
     assert seen_while_tracing == [started]
 
 
-@pytest.mark.slow
 def test_a_new_process_and_its_workers_find_each_others_binaries(tmp_path, no_cubins):
     code = """
         import inductor_dedup, torch

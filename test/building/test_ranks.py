@@ -3,24 +3,15 @@
 import dataclasses
 import errno
 import fcntl
-import json
 import os
 import signal
-import sys
 import time
 
 import pytest
 import torch
 from cases import ramp
-from support import (
-    BY_SIZE,
-    PROGRAMS,
-    finish,
-    rank_holding_the_first_lock,
-    restart,
-    run_tuned,
-    winner,
-)
+from processes import PROGRAMS, last_line, run_scripts
+from support import BY_SIZE, rank_holding_the_first_lock, restart, run_tuned, winner
 
 import inductor_dedup
 from inductor_dedup import testing
@@ -33,43 +24,40 @@ from inductor_dedup.tuning import first_launch
 ONE_RANKS_CUBINS = 5  # four configs and a plain launch
 
 
-def torchrun(ranks, folder, **variables):
+def job(ranks, folder, **variables):
+    """Runs `rank.py` in several processes, with the variables that `torchrun` would give each."""
     del os.environ["TRITON_CACHE_DIR"]  # so that Inductor gives each device a cache of its own
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    finish([*launcher, *loopback, PROGRAMS / "rank.py", folder], variables)
-    results = [json.loads((folder / f"result.{rank}").read_text()) for rank in range(ranks)]
+    variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
+    envs = [{**variables, "RANK": str(rank)} for rank in range(ranks)]
+    results = list(map(last_line, run_scripts([PROGRAMS / "rank.py", folder], envs)))
     return {name: [result[name] for result in results] for name in results[0]}
 
 
-@pytest.mark.slow
 def test_four_ranks_build_one_ranks_cubins_and_adopt_one_winner(tmp_path, device):
-    ranks = torchrun(4, tmp_path)
+    ranks = job(4, tmp_path)
     assert ranks["device"] == [0, 1, 2, 3] or device == "cuda"
     assert sum(ranks["cubins"]) == ONE_RANKS_CUBINS
     assert ranks["benchmarks"] == [4] * 4  # at the same time, so none waited
     assert len(set(ranks["winner"])) == 1
 
 
-@pytest.mark.parametrize("workers", ["0", pytest.param("1", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", ["0", "1"])
 def test_ranks_share_the_work_of_an_eager_launch(workers, tmp_path):
     variables = {"INDUCTOR_DEDUP_CACHE_DIR": str(tmp_path / "root"), "EAGER": "1"}
-    ranks = torchrun(2, tmp_path, INDUCTOR_DEDUP_WORKERS=workers, **variables)
+    ranks = job(2, tmp_path, INDUCTOR_DEDUP_WORKERS=workers, **variables)
     assert (sum(ranks["cubins"]), ranks["benchmarks"], len(set(ranks["winner"]))) == (4, [4, 4], 1)
 
 
-@pytest.mark.slow
 def test_without_the_stages_each_rank_is_on_its_own(tmp_path):
-    ranks = torchrun(2, tmp_path, INDUCTOR_DEDUP_DISABLE="compile,tune")
+    ranks = job(2, tmp_path, INDUCTOR_DEDUP_DISABLE="compile,tune")
     assert sum(ranks["cubins"]) > ONE_RANKS_CUBINS
     assert ranks["winner"] == [8, 16]
 
 
-@pytest.mark.slow
 def test_ranks_with_workers_and_a_managed_tree(tmp_path):
     root = tmp_path / "root"
     variables = {"INDUCTOR_DEDUP_CACHE_DIR": str(root), "TORCHINDUCTOR_COMPILE_THREADS": "2"}
-    ranks = torchrun(2, tmp_path, **variables)
+    ranks = job(2, tmp_path, **variables)
     assert (sum(ranks["cubins"]), len(set(ranks["winner"]))) == (ONE_RANKS_CUBINS, 1)
     assert list((root / ".builds").glob("*.lock")) == []
 

@@ -15,16 +15,8 @@ import torch
 import triton
 import triton.language as tl
 from cases import launch_tuned, module, ramp, scale
-from support import (
-    autotuned,
-    child_environment,
-    copy_of_scale,
-    python,
-    restart,
-    run_eagerly,
-    run_sizes,
-    tuned_and_winner,
-)
+from processes import child_environment, python
+from support import autotuned, copy_of_scale, restart, run_eagerly, run_sizes, tuned_and_winner
 from triton.compiler import ASTSource
 
 import inductor_dedup
@@ -181,7 +173,6 @@ def test_several_threads_at_once(device, two_workers):
     assert seen.built("scale") <= 6 and inductor_dedup.report().kernels[0].tunings == 4
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "stalls"])
 def test_a_lost_worker_costs_only_time(fate, device):
     inductor_dedup.install(strict=True, workers=1, stall_seconds=8)
@@ -225,7 +216,6 @@ def tune(n, timing=None):
 """
 
 
-@pytest.mark.slow
 def test_a_kernel_of_main_in_a_daemonic_child_of_a_process_with_workers(tmp_path, device):
     code = f"""{IN_MAIN}
 if {device == "cpu"}:  # a process that has used CUDA cannot fork one that does
@@ -237,7 +227,6 @@ child.join()
     assert set(python(code, folder=tmp_path).stdout.splitlines()) == {"[True, True, True] 3"}
 
 
-@pytest.mark.slow
 def test_a_kill_in_mid_tuning_ends_the_workers_and_keeps_what_was_finished(tmp_path):
     wait = "lambda *_: print('timing', flush=True) or sys.stdin.read()"
     (script := tmp_path / "script.py").write_text(

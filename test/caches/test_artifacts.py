@@ -5,19 +5,9 @@ import tempfile
 import pytest
 import torch
 from cases import CASES, ramp
+from processes import program
 from stacks import WIDTH, check, pieces, stack, through
-from support import (
-    BY_SIZE,
-    TORCH,
-    model,
-    prefer,
-    program,
-    restart,
-    run_case,
-    run_tuned,
-    start_cold,
-    winner,
-)
+from support import BY_SIZE, TORCH, model, prefer, restart, run_case, run_tuned, start_cold, winner
 from torch._inductor import compile_fx
 
 import inductor_dedup
@@ -51,7 +41,6 @@ def load_elsewhere(kind, path, plug_in):
     return program("load_artifact", kind, path, plug_in, env=caches)
 
 
-@pytest.mark.slow
 def test_mega_cache_hits_with_the_plug_in_and_misses_safely_without(x, tmp_path):
     assert_runs_with_no_work(torch.compile(model, dynamic=False), x)
     (bundle := tmp_path / "bundle").write_bytes(torch.compiler.save_cache_artifacts()[0])
@@ -77,7 +66,6 @@ def test_mega_cache_is_whole_however_it_was_made(
     assert inductor_dedup.report().graphs_from_cache == 1 + from_cache
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("form", ["binary", "unpacked"])
 def test_standalone_compile_runs_without_the_package(form, x, tmp_path):
     def backend(gm, inputs):
@@ -89,7 +77,6 @@ def test_standalone_compile_runs_without_the_package(form, x, tmp_path):
     assert load_elsewhere(form, tmp_path / "artifact", "without") == NO_WORK
 
 
-@pytest.mark.slow
 def test_standalone_compile_of_shared_layers_runs_without_the_package(device, installed, tmp_path):
     layers, given = stack(device), []
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 import triton
 from cases import CASES, STATIC, Case, blocks, launch, launch_tuned, module, ramp, scale
-from support import FLAG, python, restart, run_case
+from processes import python
+from support import FLAG, restart, run_case
 from torch._dynamo.utils import counters
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
@@ -50,7 +51,6 @@ def test_a_graph_without_user_kernels_keeps_stocks_keys(device):
     assert hits(case) == HIT
 
 
-@pytest.mark.slow
 def test_a_graph_without_user_kernels_keeps_stocks_binaries(tmp_path, no_cubins):
     code = """
         import os, torch, inductor_dedup
@@ -67,7 +67,6 @@ def test_a_graph_without_user_kernels_keeps_stocks_binaries(tmp_path, no_cubins)
     assert built == [["1"], ["0"]]
 
 
-@pytest.mark.slow
 def test_stages_that_cannot_change_output_are_not_in_the_keys(device, installed):
     case = CASES["layer_scalar_outside_key"](device)
     assert hits(case) == MISS
@@ -202,7 +201,6 @@ def test_editing_the_declaration_misses(edit, device, installed):
     assert hits(tuned_case(device, **edit)) == MISS
 
 
-@pytest.mark.slow
 def test_editing_the_key_of_a_kernel_inside_a_triton_op_misses(device, installed):
     ops = module("""
         import torch
@@ -264,7 +262,6 @@ def as_pieces(*calls):
 APART, SAME = (lambda x, y: [x, y]), (lambda x, y: [x, x.view(4, 4)])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("disable", "dtype", "arrange", "shared"),
     [

@@ -7,7 +7,8 @@ import sys
 import tempfile
 
 import pytest
-from support import finish, python, record_files, run_stored, tuned_and_winner
+from processes import finish, python
+from support import record_files, run_stored, tuned_and_winner
 
 import inductor_dedup
 from inductor_dedup import FallbackWarning, SettingsError
@@ -33,7 +34,6 @@ def test_nothing_moves_without_the_setting_or_after_uninstall(tmp_path, monkeypa
     assert directories() == before
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shift", [0, 1])  # a hit in the FX-graph cache, and a miss
 def test_a_moved_tree_builds_no_cubin_again(shift, tmp_path, device):
     inductor_dedup.install(strict=True, cache_dir=tmp_path / "here")
@@ -46,7 +46,6 @@ def test_a_moved_tree_builds_no_cubin_again(shift, tmp_path, device):
     assert shift or seen.cubins == []
 
 
-@pytest.mark.slow
 def test_across_real_processes_with_workers(tmp_path):
     code = """
         import os, inductor_dedup
@@ -105,7 +104,6 @@ def test_a_read_only_tree_still_gives_its_records(tmp_path, device, monkeypatch)
 
 
 @pytest.mark.parametrize("theirs", ["inductor", "triton", "inductor/fxgraph/ab"])
-@pytest.mark.slow
 def test_a_tree_with_another_users_folders_in_it_is_not_written_to(theirs, tmp_path):
     Tree(root := tmp_path / "tree").create()
     (root / theirs).mkdir(parents=True)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import FIXTURE, command, record_files, run_stored
+from processes import command
+from support import FIXTURE, record_files, run_stored
 
 import inductor_dedup
 from inductor_dedup.store.records import Store
@@ -176,7 +177,6 @@ def test_doctor(cli, monkeypatch):
     )
 
 
-@pytest.mark.slow
 def test_doctor_gives_libraries_workers_and_the_cache(tmp_path):
     (info := tmp_path / "fla_core-0.6.2.dist-info").mkdir()
     (info / "METADATA").write_text("Name: fla-core\nVersion: 0.6.2\n")

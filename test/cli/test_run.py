@@ -10,7 +10,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support import PROGRAMS, child_environment, command, record_files
+from processes import LOOPBACK, PROGRAMS, child_environment, command
+from support import record_files
 
 RUN = [sys.executable, "-m", "inductor_dedup", "run"]
 TUNE = """
@@ -46,7 +47,6 @@ def write(folder, *codes, name="train.py"):
     (folder / name).write_text("\n".join(["import sys", *map(textwrap.dedent, codes)]))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("program", LIKE_PYTHON)
 def test_a_script_runs_as_under_python(program, tmp_path):
     write(tmp_path, LIKE_PYTHON[program])
@@ -115,7 +115,6 @@ def test_a_signal_arrives_once(send, tmp_path):
         assert process.wait(60) == 11
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15)])
 def test_the_report_outlives_the_program(number, status, tmp_path):
     """SIGTERM ends Python with no exit handlers, as a crash does."""
@@ -134,13 +133,11 @@ def test_the_report_outlives_the_program(number, status, tmp_path):
     assert (kernel["name"], kernel["tunings"], len(kernel["binaries"])) == ("scale", 1, 3)
 
 
-@pytest.mark.slow
 def test_torchrun(tmp_path):
     launcher = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2"]
     if not launcher[0].exists():
         launcher[:1] = [sys.executable, "-m", "torch.distributed.run"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    program = [*launcher, *loopback, PROGRAMS / "rank.py", tmp_path]
+    program = [*launcher, *LOOPBACK, PROGRAMS / "rank.py", tmp_path]
     done = command("run", "--json", "--output=report", *program, cwd=tmp_path, EAGER="1")
     assert done.returncode == 0, done.stderr
     report = json.loads((tmp_path / "report").read_text())
@@ -152,7 +149,6 @@ def test_torchrun(tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_spawned_and_forked_children(tmp_path, device):
     method = "spawn" if device == "cuda" else "fork"
     program = f"""
@@ -173,7 +169,6 @@ def test_spawned_and_forked_children(tmp_path, device):
     assert [line[3:] for line in lines if line[:1] == ["scale"]] == [["3", "3"]]
 
 
-@pytest.mark.slow
 def test_run_reports_and_reaches_tlparse(tmp_path):
     check = 'assert "torch" not in sys.modules and __name__ == "__main__"'
     write(tmp_path, check, TUNE, "support.run_stored(device); tune(); sys.exit(7)")

@@ -5,7 +5,8 @@ import shutil
 import textwrap
 
 import pytest
-from support import FIXTURE, command, python
+from processes import command, python
+from support import FIXTURE
 
 KERNELS = """
     import triton
@@ -65,7 +66,6 @@ def warm(folder, *modules):
     return outcome["built"], outcome["found"], {s["kernel"]: s["why"] for s in outcome["skipped"]}
 
 
-@pytest.mark.slow
 def test_after_warm_a_first_step_builds_no_tuned_kernel(service, tmp_path):
     assert service("first") == [3, 3, 6]
     shutil.copytree(tmp_path / "first" / "tunings", tmp_path / "shipped" / "tunings")

@@ -8,7 +8,8 @@ import pytest
 import torch
 import triton
 from cases import CASES, STATIC, blocks, launch_tuned, ramp, scale
-from support import FLAG, python, run_case, start_cold
+from processes import python
+from support import FLAG, run_case, start_cold
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import codecache
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -83,7 +84,6 @@ def broken(*args, **kwargs):
     raise OSError("no space left on device")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "owner", "name"),
     [
@@ -155,7 +155,6 @@ def test_another_librarys_later_patch_survives_uninstall(device, installed):
         owner.call_triton_kernel = stock
 
 
-@pytest.mark.slow
 def test_without_triton_there_is_one_warning_and_a_flag(tmp_path):
     code = """
         import sys
@@ -165,5 +164,5 @@ def test_without_triton_there_is_one_warning_and_a_flag(tmp_path):
         torch.compile(abs, options={"dedup_user_triton_kernels": True})
         print(*set(inductor_dedup.report().stages.values()))
     """
-    done = python(code, folder=tmp_path)
+    done = python(code, folder=tmp_path, fresh=True)
     assert (done.stdout, done.stderr.count("fell back to stock PyTorch (")) == ("stock\n", 1)

@@ -8,7 +8,8 @@ import types
 import pytest
 import torch
 from cases import CASES
-from support import FLAG, program, python, run_case
+from processes import program, python
+from support import FLAG, run_case
 
 import inductor_dedup
 from inductor_dedup import FallbackWarning, SettingsError
@@ -66,7 +67,7 @@ def test_with_a_placeholder_for_triton_it_touches_nothing(tmp_path):
         inductor_dedup.integrations.register()
         print(inductor_dedup.is_installed())
     """
-    done = python(code, folder=tmp_path)
+    done = python(code, folder=tmp_path, fresh=True)
     assert (done.stdout, "fell back" in done.stderr) == ("False\n", False)
 
 
@@ -144,7 +145,7 @@ def test_vllm_compiles_a_model_and_loads_it_again(way, stocks, ours, tmp_path):
             "TRITON_CACHE_DIR": str(tmp_path / start),
             "INDUCTOR_DEDUP_STRICT": "1",
         }
-        counts = program("vllm_model", way, env={**env, **variables})
+        counts = program("vllm_model", way, env={**env, **variables}, fresh=True)
         return [counts[n] for n in ("loaded", "analyses", "definitions", "cubins", "benchmarks")]
 
     assert serve("off", INDUCTOR_DEDUP="0") == [False, 20, stocks, 2, 2]
@@ -159,7 +160,7 @@ def test_vllms_one_graph_compiles_a_layer_once_and_loads_it_again(tmp_path):
         "VLLM_NO_USAGE_STATS": "1",
         "INDUCTOR_DEDUP_STRICT": "1",
     }
-    cold, warm = (program("vllm_model", "graph", "deep", env=env) for _ in range(2))
+    cold, warm = (program("vllm_model", "graph", "deep", env=env, fresh=True) for _ in range(2))
     assert (cold["loaded"], cold["layers"]) == (False, {"found": 5, "compiled": 1})
     assert (warm["loaded"], warm["layers"], warm["benchmarks"]) == (True, {}, 0)
 
@@ -180,4 +181,4 @@ def test_sglangs_loaders(loader, switch, definitions, tmp_path):
         print(run_case(CASES["factory_copies"](device)).definitions)
     """
     env = {"INDUCTOR_DEDUP": switch, "SGLANG_CACHE_DIR": str(tmp_path / "sglang")}
-    assert python(code, env=env, folder=tmp_path).stdout.splitlines()[-1] == definitions
+    assert python(code, env=env, folder=tmp_path, fresh=True).stdout.splitlines()[-1] == definitions

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from cases import CASES, STATIC, launch_tuned, ramp
-from support import BY_SIZE, python, run_case, start_cold
+from processes import python
+from support import BY_SIZE, run_case, start_cold
 
 import inductor_dedup
 from inductor_dedup import testing
@@ -40,7 +41,6 @@ def test_threads_install_compile_and_tune_at_once(device, no_cubins):
         torch.testing.assert_close(model(x), 2 * x)
 
 
-@pytest.mark.slow
 def test_a_child_forked_while_our_locks_are_held_compiles(tmp_path):
     code = f"""
         import os, signal, threading
@@ -81,10 +81,12 @@ def test_a_child_forked_while_our_locks_are_held_compiles(tmp_path):
         assert os.waitpid(child, 0)[1] == 0
         compile_and_print()
     """
-    assert python(code, folder=tmp_path).stdout.splitlines() == ["[1] 2 True", "[1] 0 True"]
+    assert python(code, folder=tmp_path, fresh=True).stdout.splitlines() == [
+        "[1] 2 True",
+        "[1] 0 True",
+    ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("variable", [{}, {"PYTORCH_NVML_BASED_CUDA_CHECK": "0"}])
 def test_install_does_not_start_the_cuda_driver(variable, tmp_path):
     code = """
@@ -99,7 +101,7 @@ def test_install_does_not_start_the_cuda_driver(variable, tmp_path):
         torch.cuda.is_available()
         print(calls)
     """
-    lines = python(code, env=variable, folder=tmp_path).stdout.splitlines()
+    lines = python(code, env=variable, folder=tmp_path, fresh=True).stdout.splitlines()
     assert lines == ["[] True", "['_cuda_getDeviceCount']"]
 
 
@@ -111,7 +113,7 @@ def test_devices_can_be_chosen_after_install(tmp_path):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         print(torch.cuda.is_available())
     """
-    assert python(code, folder=tmp_path).stdout.split() == ["False"]
+    assert python(code, folder=tmp_path, fresh=True).stdout.split() == ["False"]
 
 
 def wrapped_paths():
@@ -158,7 +160,6 @@ class Library:
         return functools.wraps(inner)(wrapper) if self.polite else wrapper
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("polite", [True, False])
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_another_library_wraps_the_same_functions(when, polite, device):

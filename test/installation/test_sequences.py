@@ -1,19 +1,17 @@
 """Never worse than stock: over a sequence of compiles, we are right wherever it is."""
 
-import json
 import os
-import sys
 
 import pytest
 import sequences
+from processes import last_line, run_scripts
 from sequences import CHOICES, draw, mistakes
-from support import finish, start_cold
+from support import start_cold
 
 # More seeds: SEQUENCES=20 pytest test_sequences.py
 SEEDS = [f"{c} {n}" for n in range(int(os.environ.get("SEQUENCES", 2))) for c in CHOICES]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_in_one_process(seed, device):
     if ours := mistakes(draw(seed), device, plug_in=True):
@@ -21,14 +19,12 @@ def test_in_one_process(seed, device):
         assert set(ours) - set(mistakes(draw(seed), device, plug_in=False)) == set()
 
 
-@pytest.mark.slow
 def test_in_two_processes_that_share_a_cache(tmp_path):
     def both_parts(plug_in, seeds):
-        commands = (
-            [sys.executable, sequences.__file__, tmp_path, part, plug_in, *seeds]
+        first, second = (
+            last_line(*run_scripts([sequences.__file__, tmp_path, part, plug_in, *seeds], [{}]))
             for part in ("first", "second")
         )
-        first, second = (json.loads(finish(c, {}).stdout.splitlines()[-1]) for c in commands)
         return {seed: {*first[seed], *second[seed]} for seed in seeds}
 
     seeds = SEEDS[: len(CHOICES)]

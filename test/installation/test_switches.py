@@ -6,7 +6,8 @@ import threading
 import pytest
 import torch
 from cases import CASES
-from support import FLAG, python, run_case, start_cold
+from processes import python
+from support import FLAG, run_case, start_cold
 from torch._inductor import config
 
 import inductor_dedup
@@ -151,9 +152,10 @@ def test_later_calls_change_only_what_they_name(monkeypatch):
     assert config.dedup_user_triton_kernels is False
 
 
-@pytest.mark.slow
 def test_importing_does_not_import_torch_and_torch_logs_works(tmp_path):
-    python("import sys, inductor_dedup; assert 'torch' not in sys.modules", folder=tmp_path)
+    python(
+        "import sys, inductor_dedup; assert 'torch' not in sys.modules", folder=tmp_path, fresh=True
+    )
     code = """
         import torch
         import inductor_dedup

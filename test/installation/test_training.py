@@ -50,7 +50,6 @@ def train(llama, device):
     return losses, gradients, seen
 
 
-@pytest.mark.slow
 def test_losses_and_gradients_are_stocks(llama, device):
     stock_losses, stock_gradients, stock = train(llama, device)
     inductor_dedup.install(strict=True)

@@ -96,7 +96,6 @@ IN_INFERENCE = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("way", IN_TRAINING)
 def test_one_layer_differs_in_training(device, way):
     layers = stack(device, lambda i: IN_TRAINING[way](device) if i == ODD else Layer(), DEPTH)
@@ -170,7 +169,6 @@ def test_layers_that_write_their_buffers(device):
     assert kept_apart() == {"bend: it writes a tensor from outside": 6}
 
 
-@pytest.mark.slow
 def test_a_write_that_only_tracing_shows(device):
     class Normed(Layer):
         def __init__(self):
@@ -202,7 +200,6 @@ def test_a_shared_tensor_that_is_written_between_layers(device):
     assert pieces() == (8, 1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("train", [False, True])
 def test_random_numbers_are_stocks(device, train):
     if TORCH < (2, 10) and device != "cuda":
@@ -235,7 +232,6 @@ def test_hidden_states_that_are_returned_too(device):
     assert pieces() == (5, 1)  # the last one fuses with `cat`
 
 
-@pytest.mark.slow
 def test_a_result_that_gets_no_gradient(device):
     """Its weights get None, which an optimiser treats otherwise than zeros."""
     layers = stack(device, lambda _: nn.ModuleList([Layer(), nn.Linear(WIDTH, WIDTH)]))
@@ -252,7 +248,6 @@ def test_a_result_that_gets_no_gradient(device):
     assert (pieces(), kept_apart()) == ((0, 0), {why: 1})
 
 
-@pytest.mark.slow
 def test_a_kernel_writes_a_layers_input_before_the_backward_pass(device):
     """Autograd saves the result of `exp`, which a partitioner may prefer to compute again."""
 
@@ -273,7 +268,6 @@ def test_a_kernel_writes_a_layers_input_before_the_backward_pass(device):
     assert (pieces(), kept_apart()) == ((0, 0), {why: 1})
 
 
-@pytest.mark.slow
 def test_selective_checkpointing_is_left_to_stock(device):
     def policy(ctx, op, *args, **kwargs):
         return CheckpointPolicy.MUST_SAVE if "mm" in str(op) else CheckpointPolicy.PREFER_RECOMPUTE

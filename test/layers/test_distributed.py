@@ -51,7 +51,6 @@ def trained(model, run, device):
     return [getattr(p, "full_tensor", p.detach)().detach() for p in model.parameters()]
 
 
-@pytest.mark.slow
 def test_ddp_shares_within_each_bucket(device, monkeypatch):
     model = two_blocks(device)
     expected = trained(reference := copy.deepcopy(model), reference, device)

@@ -87,7 +87,6 @@ def run(seed, device):
     check_calls(layers, fn=fn, tolerance=2e-3, mode=mode, **settings)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STACKS", 0))) or PIECES)
 def test_a_random_stack(seed, device, installed):
     run(seed, device)

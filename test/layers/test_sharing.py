@@ -52,7 +52,6 @@ def test_a_stack_is_one_piece(device, train, dynamic):
     assert count(r"= repeated_layer_0\(", seen) == [6] * (1 + train)
 
 
-@pytest.mark.slow
 @both
 def test_a_step_launches_the_kernels_that_it_did(device, train):
     layers = stack(device, lambda _: Layer(attend))
@@ -77,7 +76,6 @@ def test_partitions_stay_as_they_are_and_share_the_piece(device, train, dynamic)
     assert count("def partition_", ours) == count("def partition_", stock) == [7] * (1 + train)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("train", "whole"), [(True, True), (False, False)])
 def test_the_views_that_lead_to_attention_are_part_of_the_piece(device, train, whole):
     def middle(x):
@@ -144,7 +142,6 @@ def test_attention_that_takes_its_layers_name_and_writes_its_output(device):
     assert pieces() == (5, 1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(device, reentrant):
     layers = stack(device)
@@ -168,7 +165,6 @@ def test_attention_is_recomputed_in_a_checkpoint(device):
     assert pieces() == (6, 1)
 
 
-@pytest.mark.slow
 @both
 def test_autocast_that_starts_inside_the_graph(device, train):
     layers = stack(device)
@@ -209,7 +205,6 @@ def test_kernels_inside_a_triton_op(device):
     assert count(r"bend_\d\.run\(", seen) == [1]
 
 
-@pytest.mark.slow
 @both
 def test_a_second_process_finds_the_graph_in_the_cache(device, train):
     layers = stack(device)

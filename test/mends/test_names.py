@@ -10,7 +10,8 @@ import torch
 import triton
 import triton.language as tl
 from cases import STATIC, launch, launch_tuned, module, ramp, scale
-from support import FLAG, prefer, python, restart, stable, start_cold
+from processes import python
+from support import FLAG, prefer, restart, stable, start_cold
 
 import inductor_dedup
 from inductor_dedup import testing

@@ -79,12 +79,13 @@ def agree(compiled, reference, take, device, rows=8):
 
 @contextlib.contextmanager
 def warned(kind, match):
-    """Exactly one warning of ours, which is of this kind."""
+    """Exactly one warning of this kind. An overlap alone is no fault of ours."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
-    (ours,) = [w for w in caught if w.category in (FallbackWarning, MiscompileWarning)]
-    assert ours.category is kind and match in str(ours.message)
+    ours = [w for w in caught if w.category in (FallbackWarning, kind)]
+    assert [w.category for w in ours] == [kind], [str(w.message) for w in ours]
+    assert match in str(ours[0].message)
 
 
 def test_overlap_is_decided_exactly():

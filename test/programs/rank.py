@@ -59,7 +59,6 @@ def main(folder):
         "benchmarks": len(seen.benchmarks),
         "winner": seen.launches[-1].config["BLOCK"],
     }
-    (folder / f"result.{RANK}").write_text(json.dumps(result))
     print(json.dumps(result))
 
 

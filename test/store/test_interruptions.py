@@ -15,7 +15,8 @@ import pytest
 import torch
 import triton
 from cases import ramp
-from support import BY_SIZE, ROOT, rank_holding_the_first_lock, restart, run_tuned, winner
+from processes import ROOT
+from support import BY_SIZE, rank_holding_the_first_lock, restart, run_tuned, winner
 from torch._inductor.compile_worker.subproc_pool import SubprocPool
 
 import inductor_dedup
@@ -56,7 +57,6 @@ def killed_at(step, action):
 
 
 @pytest.mark.parametrize("replacing", [False, True])
-@pytest.mark.slow
 def test_a_kill_at_any_line_of_a_store_write(replacing, root, device, tmp_path):
     run_tuned(BY_SIZE, ramp(100, device))
     ((_, old),) = Store(Tree(root), pytest.fail).all()
@@ -75,7 +75,6 @@ def test_a_kill_at_any_line_of_a_store_write(replacing, root, device, tmp_path):
     assert outcomes == {(old.created,) * replacing, (new.created,)}
 
 
-@pytest.mark.slow
 def test_a_kill_at_any_line_of_a_copy_between_ranks(root, device, tmp_path):
     run_tuned(BY_SIZE, ramp(100, device))
     entry, outcomes = next(root.glob("triton/*/scale.cubin")).parent, set()
@@ -94,7 +93,6 @@ def test_a_kill_at_any_line_of_a_copy_between_ranks(root, device, tmp_path):
     assert outcomes == {False, True}
 
 
-@pytest.mark.slow
 def test_a_dead_worker_costs_only_its_job(device, installed, workers, monkeypatch):
     stock, earlier, killed = SubprocPool.submit, [], []
 
@@ -144,7 +142,6 @@ def ctrl_c(*ignored):
     signal.default_int_handler(signal.SIGINT, None)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_ctrl_c_is_not_swallowed_and_the_process_can_go_on(moment, root, device):
     inductor_dedup.install(strict=False)
@@ -164,7 +161,6 @@ def test_ctrl_c_ends_a_wait_for_another_rank(root, device, monkeypatch):
     assert run_tuned(BY_SIZE, ramp(100, device)).built("scale") == 3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_the_cache_is_deleted_in_mid_compile(moment, root, device):
     inductor_dedup.install(strict=False)

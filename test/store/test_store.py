@@ -68,7 +68,6 @@ def test_without_cache_dir_records_follow_inductors_cache(device, installed):
         assert len(record_files(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "inductor_dedup"))) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{"factor": 4.0}, {"step": 2.0}, {"sizes": (32, 64, 128)}, {"key": ["gain"]}]
 )
@@ -84,7 +83,6 @@ def test_after_an_upgrade(matching, expected, record, device, monkeypatch):
     assert tuned_and_winner(run_stored(device, block=64)) == expected
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "winner",
     [
@@ -137,7 +135,6 @@ def test_a_record_replaced_from_another_machine_is_read_again(record, monkeypatc
     assert (dict(records.read(record).winner)["BLOCK"], errors) == ("32", [])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("at_compile_time", [False, True])
 @pytest.mark.parametrize(("mode", "kept"), [("skip", 32), ("refresh", 64)])
 def test_tuning_afresh_overrides_every_cache(mode, kept, at_compile_time, root, device):
@@ -192,7 +189,6 @@ DAMAGE = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_bad_record_is_skipped_with_one_warning(damage, record, device):
     DAMAGE[damage](record)

@@ -13,7 +13,8 @@ import pytest
 import torch
 import triton
 from cases import STATIC, blocks, launch_tuned, module, ramp
-from support import ROOT, python, start_cold
+from processes import ROOT, python
+from support import start_cold
 
 import inductor_dedup
 from inductor_dedup import testing
@@ -34,7 +35,6 @@ def compile_workload(name, layers, device, *, execute=False):
     return seen, output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "definitions", "analyses", "benchmarks"),
     [("decoder", 4, 4, 36), ("scalars", 4, 6, 36), ("factory", 4, 4, 36), ("liger", 3, 3, 0)],
@@ -45,7 +45,6 @@ def test_counts(name, definitions, analyses, benchmarks, device, installed):
     assert 0 < seen.analyses <= analyses
 
 
-@pytest.mark.slow
 def test_liger_gives_stocks_numbers(device):
     _, stock = compile_workload("liger", 1, device, execute=True)
     start_cold()
@@ -67,7 +66,6 @@ def serve(way, layers, device, *, execute=False):
         return seen, torch.cat([run(x) for x in inputs])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("way", "definitions"), [("graph", [3]), ("split", [2, 2])])
 def test_vllms_ways_give_stocks_numbers_for_any_token_count(way, definitions, device):
     _, stock = serve(way, 1, device, execute=True)
@@ -78,14 +76,12 @@ def test_vllms_ways_give_stocks_numbers_for_any_token_count(way, definitions, de
     assert seen.modules[0].count("def partition_") == (2 if way == "graph" else 0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("disable", "pieces"), [((), 4), ("aot_key", 5)])
 def test_identical_pieces_are_compiled_once(disable, pieces, device):
     inductor_dedup.install(strict=True, disable=disable)
     assert len(serve("split", 4, device)[0].modules) == pieces
 
 
-@pytest.mark.slow
 def test_ten_times_the_layers_is_no_more_kernel_work(device, installed, tmp_path, monkeypatch):
     source = """
         @triton.jit
@@ -149,7 +145,6 @@ def time_script(folder, *arguments):
     return done.stdout, json.loads(results.read_text())
 
 
-@pytest.mark.slow
 def test_the_timing_script(tmp_path):
     from cores import physical_cores
 
@@ -167,7 +162,6 @@ def test_the_timing_script(tmp_path):
     assert (stock["cpus"] != dedup["cpus"]) == (len(physical_cores()) > 1)
 
 
-@pytest.mark.slow
 def test_an_unmodified_model_runs_on_its_own_releases(tmp_path):
     _, results = time_script(tmp_path, "qwen3:eager")
     (row,) = results["rows"]
@@ -177,7 +171,6 @@ def test_an_unmodified_model_runs_on_its_own_releases(tmp_path):
     assert (row["error"] is None) != torch.cuda.is_available()
 
 
-@pytest.mark.slow
 def test_eager_tritons_work_is_counted(tmp_path, no_cubins):
     code = """
         import torch, triton, triton.language as tl

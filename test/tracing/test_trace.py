@@ -169,7 +169,6 @@ def written_views(device):
     return Case(fn, reference, inputs, None, {"fullgraph": True, "dynamic": True})
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

@@ -12,7 +12,8 @@ import torch
 import triton
 import triton.language as tl
 from cases import blocks, launch_tuned, ramp, scale
-from support import ROOT, autotuned, copy_of_scale, python, run_eagerly, tuned_and_winner
+from processes import ROOT, python
+from support import autotuned, copy_of_scale, run_eagerly, tuned_and_winner
 from triton import knobs
 from triton.runtime import autotuner
 from triton.runtime.autotuner import Autotuner
@@ -260,7 +261,6 @@ def test_a_launch_that_torch_compile_leaves_alone_adds_no_graph(device, installe
     assert ((frames, 3), first, second) == (graphs(), 3, 0)
 
 
-@pytest.mark.slow
 def test_the_interpreter_is_left_alone(tmp_path):
     code = """
         import torch, triton, triton.language as tl, inductor_dedup

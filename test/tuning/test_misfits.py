@@ -35,7 +35,6 @@ def anywhere(request):
         request.getfixturevalue("workers")
 
 
-@pytest.mark.slow
 def test_a_winner_that_no_longer_fits_is_tuned_afresh(anywhere, root, device):
     inductor_dedup.install(tuning="key")
     assert run(device, (2, 3, 8), K=32) == (3, 8)
@@ -60,7 +59,6 @@ def test_a_winner_edited_to_one_that_does_not_fit(anywhere, root, device):
         run(device, (2, 3, 8), K=256)
 
 
-@pytest.mark.slow
 def test_the_one_config_that_fits_can_be_pinned(anywhere, root, device):
     assert run(device, (2, 8), K=256) == (0, 2)
     inductor_dedup.install(records="pin")

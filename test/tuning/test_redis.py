@@ -11,10 +11,10 @@ import pytest
 import redis
 import torch
 from cases import ramp
+from processes import program
 from support import (
     BY_SIZE,
     autotuned,
-    program,
     restart,
     run_eagerly,
     run_tuned,
@@ -68,7 +68,7 @@ def our_names(server):
     return server.keys("*inductor-dedup*")
 
 
-@pytest.mark.parametrize("threads", ["1", pytest.param("2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("threads", ["1", "2"])
 def test_a_second_machine_builds_and_tunes_nothing(threads, binaries_too, tmp_path):
     def machine(name, index):
         (tmp_path / name).mkdir()

@@ -143,7 +143,6 @@ def test_a_quick_search_tries_a_part_and_a_full_one_does_not_trust_it(searching)
     assert searching(run_eagerly, 100, (32, 2)) == (0, 0, (8, 8))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("run", [run_eagerly, run_compiled])
 def test_it_starts_from_the_winner_of_the_nearest_problem(run, searching):
     inductor_dedup.install(search="full")

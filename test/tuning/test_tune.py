@@ -9,7 +9,6 @@ import inductor_dedup
 from inductor_dedup import testing
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("at_compile_time", [False, True])
 @pytest.mark.parametrize(("disable", "retuned", "block"), [((), False, 32), ("tune", True, 64)])
 def test_a_second_graph_uses_the_first_ones_winner(

@@ -49,7 +49,8 @@ class _Flow:
     """Every operation in order, looking into autograd functions and checkpoints."""
 
     def __init__(self, steps: Steps, role_of_matmul: Role) -> None:
-        self._role, self._matmul = steps.role, role_of_matmul
+        self._role = steps.role
+        self._matmul = role_of_matmul
         self.operations: list[_Operation] = []
         self.memories: list[_Memory] = []
         self._barriers = 0

@@ -109,7 +109,8 @@ class Describer:
 
     def difference(self, one: int, other: int) -> str:
         """The first thing in which two descriptions differ."""
-        first, second = self._fields[one], self._fields[other]
+        first = self._fields[one]
+        second = self._fields[other]
         return next(name for name in {**first, **second} if first.get(name) != second.get(name))
 
     def _fields_of(self, node: Node, reads: list[Node]) -> dict[str, Hashable]:

@@ -8,15 +8,18 @@ release gets over damage to the files themselves.
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...context import Context
 from ...store import triton_cache
-from ...support.patching import Patches
+from ...support.patching import Patches, Stock
+
+if TYPE_CHECKING:
+    from triton.runtime.cache import CacheManager
 
 
 def attach(context: Context, patches: Patches) -> None:
-    def get_group(original: Any, manager: Any, filename: str) -> Any:
+    def get_group(original: Stock, manager: CacheManager, filename: str) -> Any:
         if not context.enabled():
             return original(manager, filename)
         # A remote cache keeps a copy of each file on disk.

@@ -20,7 +20,7 @@ from triton.runtime import errors
 from triton.runtime.autotuner import Autotuner, Config
 
 from ...context import Context
-from ...support.patching import Patches
+from ...support.patching import Patches, Stock
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def attach(context: Context, patches: Patches) -> None:
             log.warning("inductor_dedup: %s", message)
             context.ledger.advise(f"key {kernel}", message)
 
-    def prune_configs(original: Any, tuner: Autotuner, kwargs: dict[str, Any]) -> Any:
+    def prune_configs(original: Stock, tuner: Autotuner, kwargs: dict[str, Any]) -> Any:
         if not context.enabled():
             return original(tuner, kwargs)
         if tuner.early_config_prune or tuner.perf_model:

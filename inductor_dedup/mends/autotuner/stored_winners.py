@@ -22,7 +22,7 @@ from triton.runtime.autotuner import Autotuner, Config
 from triton.runtime.cache import CacheManager
 
 from ...context import Context
-from ...support.patching import Patches
+from ...support.patching import Patches, Stock
 from ...support.scoping import scoped
 
 _configs: ContextVar[Sequence[Config] | None] = ContextVar("configs", default=None)
@@ -106,7 +106,7 @@ def reset_as_tuning_would(tuner: Autotuner, arguments: Mapping[str, Any], winner
 
 
 def attach(context: Context, patches: Patches) -> None:
-    def get_cache_manager(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def get_cache_manager(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         cache = original(*args, **kwargs)
         configs = _configs.get()
         return cache if configs is None else _Reader(cache, configs, context.faults.skipped_file)

@@ -85,7 +85,7 @@ def _is_harmless_library_call(callee: Any) -> bool:
 class Effects:
     """Checks functions that run at a launch of ``kernel``. Its methods raise ``DoubtError``."""
 
-    def __init__(self, kernel: Any, allowed: Collection[ast.AST] = ()) -> None:
+    def __init__(self, kernel: KernelInterface, allowed: Collection[ast.AST] = ()) -> None:
         self.kernel = kernel
         self.allowed = allowed  # calls and stores that the caller has checked
         self._seen: set[tuple[types.FunctionType, bool]] = set()

@@ -21,7 +21,7 @@ _CONFIG_OPTIONS = {"num_warps", "num_stages", "num_ctas", "maxnreg"}
 _ALSO_SKIPPED = ("__getitem__", "prune_configs")  # they could change the grid, or rule configs out
 
 
-def skipped_change(kernel: Any) -> str | None:
+def skipped_change(kernel: KernelInterface) -> str | None:
     """Why a graph, which skips this kernel's own Python, could differ from eager; or None."""
     layer = kernel
     while isinstance(layer, KernelInterface):
@@ -34,10 +34,10 @@ def skipped_change(kernel: Any) -> str | None:
     return None
 
 
-def _skipped_in(layer: Any) -> Iterator[tuple[str, Any, Any]]:
+def _skipped_in(layer: KernelInterface) -> Iterator[tuple[str, Any, Any]]:
     """Each function that tracing skips, with its name and the check that it has to pass."""
 
-    def refuse(function: Any) -> None:
+    def refuse(function: object) -> None:
         raise DoubtError("it replaces Triton's own")
 
     if "run" in vars(layer):
@@ -56,7 +56,7 @@ def _skipped_in(layer: Any) -> Iterator[tuple[str, Any, Any]]:
 class _Run:
     """One override of ``run``."""
 
-    def __init__(self, function: Any, kernel: Any) -> None:
+    def __init__(self, function: object, kernel: KernelInterface) -> None:
         if not inspect.isfunction(function):
             raise DoubtError("it is no plain function")
         self._function = function
@@ -128,9 +128,11 @@ class _Run:
     def _sets_an_option(self, node: ast.AST) -> bool:
         """As in ``kwargs["num_warps"] = 4`` or ``kwargs.setdefault("num_warps", 4)``."""
         if isinstance(node, ast.Subscript):
-            table, key = node.value, node.slice
+            table = node.value
+            key = node.slice
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "setdefault":
-            table, key = node.func.value, next(iter(node.args), node)  # type: ignore[attr-defined]
+            table = node.func.value  # type: ignore[attr-defined]
+            key = next(iter(node.args), node)
         else:
             return False
         is_option = isinstance(key, ast.Constant) and key.value in self._options

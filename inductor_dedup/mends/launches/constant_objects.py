@@ -7,11 +7,18 @@ from __future__ import annotations
 
 import copy
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...context import Context
-from ...support.patching import Patches, find
+from ...support.patching import Patches, Stock, find
 from ...tracing.declarations import jit_function
+
+if TYPE_CHECKING:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import VariableTracker
+    from torch._dynamo.variables.functions import TritonKernelVariable
+    from torch._higher_order_ops.triton_kernel_wrap import TritonHOPifier
+
 
 _VARIABLES = "torch._dynamo.variables"
 _CALL = f"{_VARIABLES}.functions:DynamoTritonHOPifier.call_HOP"
@@ -23,14 +30,21 @@ def accept_as_constants(context: Context, patches: Patches) -> None:
         return
     literal = find(f"{_VARIABLES}:ConstantVariable")
 
-    def as_literal(argument: Any) -> Any:
+    def as_literal(argument: VariableTracker) -> Any:
         if isinstance(argument, literal) or not argument.is_python_constant():
             return argument
         dressed = copy.copy(literal.create(None))
         dressed.value = argument.as_python_constant()
         return dressed
 
-    def call(original: Any, tracer: Any, variable: Any, grids: Any, given: Any, tx: Any) -> Any:
+    def call(
+        original: Stock,
+        tracer: TritonHOPifier,
+        variable: TritonKernelVariable,
+        grids: object,
+        given: dict[str, Any],
+        tx: InstructionTranslator,
+    ) -> Any:
         with context.faults.catching("launches"):
             if context.enabled():
                 names = {p.name for p in jit_function(variable.kernel).params if p.is_constexpr}

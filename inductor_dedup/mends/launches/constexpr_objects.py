@@ -6,21 +6,30 @@ on one that the traced code has made. No release up to 2.16 makes this needless.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import triton.language as tl
 
 from ...support.patching import find
 from ...tracing.declarations import jit_function
 
+if TYPE_CHECKING:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import VariableTracker
+    from triton.runtime.jit import KernelInterface
+
+
 _ObjectVariable = find("torch._dynamo.variables:UserDefinedObjectVariable")
 _variable_for = find("torch._dynamo.variables:VariableTracker.build")
 
 
-def unwrapped(kernel: Any, args: Any, kwargs: Any, tx: Any) -> tuple[Any, Any]:
+def unwrapped(
+    kernel: KernelInterface, args: Sequence[Any], kwargs: dict[str, Any], tx: InstructionTranslator
+) -> tuple[Any, Any]:
     """Dynamo's variables for a launch's arguments, each taken out of its ``tl.constexpr``."""
 
-    def plain(argument: Any) -> Any:
+    def plain(argument: VariableTracker) -> Any:
         is_object = isinstance(variable := argument.realize(), _ObjectVariable)
         if not (is_object and type(variable.value) is tl.constexpr):
             return argument

@@ -6,7 +6,8 @@ launch. No release up to 2.16 makes this needless.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import triton.language as tl
 from triton.runtime.autotuner import Autotuner
@@ -14,10 +15,20 @@ from triton.runtime.jit import JITFunction
 
 from ...support.patching import find
 
+if TYPE_CHECKING:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from triton.runtime.jit import KernelInterface
+
+
 _variable_for = find("torch._dynamo.variables:VariableTracker.build")
 
 
-def with_defaults(kernel: Any, args: Any, kwargs: dict[str, Any], tx: Any) -> dict[str, Any]:
+def with_defaults(
+    kernel: KernelInterface,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    tx: InstructionTranslator | None,
+) -> dict[str, Any]:
     """``kwargs``, and the defaults of what no argument or config gives."""
     function, configs = (
         (kernel.fn, kernel.configs) if isinstance(kernel, Autotuner) else (kernel, ())

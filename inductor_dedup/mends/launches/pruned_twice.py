@@ -7,10 +7,15 @@ already does. Needless from torch 2.12.
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...context import Context
-from ...support.patching import Patches, find
+from ...support.patching import Patches, Stock, find
+
+if TYPE_CHECKING:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._higher_order_ops.triton_kernel_wrap import TritonHOPifier
+
 
 _WRAP = "torch._dynamo.variables.functions:DynamoTritonHOPifier.wrap_user_defined_obj"
 
@@ -21,7 +26,14 @@ def reuse_tracked_configs(context: Context, patches: Patches) -> None:
     if "_wrap" not in inspect.unwrap(find(_WRAP)).__code__.co_names:
         return
 
-    def wrap(original: Any, tracer: Any, value: Any, tx: Any, /, *args: Any) -> Any:
+    def wrap(
+        original: Stock,
+        tracer: TritonHOPifier,
+        value: object,
+        tx: InstructionTranslator,
+        /,
+        *args: Any,
+    ) -> Any:
         with context.faults.catching("launches"):
             if context.enabled() and value in tx.output.side_effects:
                 return tx.output.side_effects[value]

@@ -11,7 +11,7 @@ import contextvars
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...context import Context
 from ...fingerprint import source_of
@@ -21,6 +21,10 @@ from ...support.scoping import scoped
 from . import stock_text
 from .arguments import replace_hard_constants
 from .module_text import Constants, module_text
+
+if TYPE_CHECKING:
+    from triton.runtime.jit import JITFunction
+
 
 _constants: contextvars.ContextVar[Constants | None] = contextvars.ContextVar(
     "constants", default=None
@@ -48,11 +52,12 @@ class CompleteDefinitions:
             constants = replace_hard_constants(arguments)
         return scoped(_constants, constants)
 
-    def text(self, kernel: Any, fused: str | None, stock: Callable[[], str]) -> str:
+    def text(self, kernel: JITFunction, fused: str | None, stock: Callable[[], str]) -> str:
         """The kernel with all that it reaches. ``fused`` is its source with an epilogue."""
         if kernel.is_gluon():  # another language, which Inductor does not define
             return stock()
-        constants, key = _constants.get() or {}, None
+        constants = _constants.get() or {}
+        key = None
         with self._catch_faults():
             if not (source := source_of(kernel)).unique_because:
                 key = (source, fused, tuple((name, *each) for name, each in constants.items()))

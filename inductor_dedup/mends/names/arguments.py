@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import enum
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sympy
 import triton.language as tl
@@ -19,6 +19,10 @@ import triton.language as tl
 from ...support.patching import exists
 from .module_text import UnwritableError, token_for
 from .scopes import parse
+
+if TYPE_CHECKING:
+    from triton.runtime.jit import JITFunction
+
 
 _STOCK_SANITISES = exists("torch._inductor.utils:sanitize_constexpr_for_repr")
 
@@ -44,7 +48,7 @@ def _is_rebuilt(value: Any, *, nested: bool = False) -> bool:
     return _survives(value, nested=nested)
 
 
-def _only_compared(names: set[str], kernel: Any) -> bool:
+def _only_compared(names: set[str], kernel: JITFunction) -> bool:
     """Whether these parameters are used for nothing but ``==`` and ``!=`` among themselves."""
     nodes = list(ast.walk(parse(kernel.src)))
     uses = {node for node in nodes if isinstance(node, ast.Name) and node.id in names}
@@ -55,7 +59,7 @@ def _only_compared(names: set[str], kernel: Any) -> bool:
     return not uses
 
 
-def _stock_copes(hard: list[tuple[str, Any]], kernel: Any) -> bool:
+def _stock_copes(hard: list[tuple[str, Any]], kernel: JITFunction) -> bool:
     """From torch 2.16, stock rebuilds named tuples and passes an enum member's value."""
     if not _STOCK_SANITISES:
         return False
@@ -87,7 +91,8 @@ def replace_hard_constants(arguments: dict[str, Any]) -> dict[str, dict[str, Any
                 meanings.setdefault(name, {})[tokens[name]] = table[name]
             return {**table, **tokens}
 
-        given, configs = with_tokens(given), [copy.copy(config) for config in configs]
+        given = with_tokens(given)
+        configs = [copy.copy(config) for config in configs]
         for config in configs:
             config.kwargs = with_tokens(config.kwargs)
     arguments.update(kwargs=given, configs=configs)

@@ -60,7 +60,8 @@ class Namespace:
         self._attributes: set[tuple[str, str]] = set()
 
     def _fresh(self, wanted: str) -> str:
-        name, number = wanted, 1
+        name = wanted
+        number = 1
         while name in self._taken:
             name = f"{wanted}__{(number := number + 1)}"
         self._taken.add(name)
@@ -135,7 +136,8 @@ class Namespace:
             return self._define(value, value.__name__.rpartition(".")[2], made)
         if isinstance(value, types.ModuleType):
             return self.module(value.__name__)
-        module, name = getattr(value, "__module__", None), getattr(value, "__name__", "")
+        module = getattr(value, "__module__", None)
+        name = getattr(value, "__name__", "")
         if is_library(module):
             try:
                 if pkgutil.resolve_name(f"{module}:{name}") is value:
@@ -152,7 +154,7 @@ class Namespace:
             return name
         raise UnwritableError(f"a value of type {type(value).__name__}")
 
-    def _define(self, value: Any, wanted: str, text: str) -> str:
+    def _define(self, value: object, wanted: str, text: str) -> str:
         name = self._objects[id(value)] = self._fresh(wanted if wanted.isidentifier() else "value")
         self.statements.append(f"{name} = {text}")
         return name
@@ -175,7 +177,7 @@ class Namespace:
             return f"{self.module('dataclasses')}.make_dataclass({name!r}, {fields}, frozen=True)"
         raise UnwritableError(f"the class {name}")
 
-    def _helper(self, function: Any) -> str:
+    def _helper(self, function: JITCallable) -> str:
         name = self._objects[id(function)] = self._fresh(function.__name__)  # it may be recursive
         definition = self.function(function, function.src)
         definition.name = name
@@ -184,7 +186,8 @@ class Namespace:
         # Triton compiles a default's expression, so that must be no more than a name.
         names = [_expression(self.bind(f"{name}_default", text)) for text in texts]
         count = len(definition.args.defaults)
-        definition.args.defaults, rest = names[:count], iter(names[count:])
+        definition.args.defaults = names[:count]
+        rest = iter(names[count:])
         definition.args.kw_defaults = [old and next(rest) for old in definition.args.kw_defaults]
         decorator = "constexpr_function" if isinstance(function, ConstexprFunction) else "jit"
         options = "(noinline=True)" if getattr(function, "noinline", False) else ""
@@ -197,15 +200,17 @@ class Namespace:
         """Give the stand-in for a user's module what ``module.a.b`` needs."""
         if not (is_users_module(module) and attributes and hasattr(module, attributes[0])):
             return
-        owner, value = self.write(module), getattr(module, attributes[0])
+        owner = self.write(module)
+        value = getattr(module, attributes[0])
         if (owner, attributes[0]) not in self._attributes:
             self._attributes.add((owner, attributes[0]))
             self.statements.append(f"{owner}.{attributes[0]} = {self.write(value)}")
         self._attribute(value, attributes[1:])
 
-    def function(self, function: Any, text: str) -> ast.FunctionDef:
+    def function(self, function: JITCallable, text: str) -> ast.FunctionDef:
         """The definition in ``text``, with all that its body reads bound in this namespace."""
-        definition, names = parse(text), {}
+        definition = parse(text)
+        names = {}
         for read in reads_of(function, definition):
             try:
                 names[read.name] = self.bind(read.name, self.write(read.value))
@@ -224,7 +229,7 @@ class Namespace:
         return definition
 
 
-def token_for(value: Any) -> str:
+def token_for(value: object) -> str:
     """A plain string that is equal only for equal values. Raises ``UnwritableError``."""
     namespace = Namespace()
     text = namespace.write(value)
@@ -234,14 +239,17 @@ def token_for(value: Any) -> str:
     return f"{label}#{whole[:16]}"
 
 
-def module_text(kernel: Any, text: str, constants: Constants, imported: tuple[str, ...]) -> str:
+def module_text(
+    kernel: JITFunction, text: str, constants: Constants, imported: tuple[str, ...]
+) -> str:
     """What follows ``@triton.jit`` in a kernel's module, whose top has bound ``imported``."""
     others = (name for name in imported if name not in _IMPORTED)
     namespace = Namespace(reserved=(kernel.__name__, *others))
     definition = namespace.function(kernel, text)
     constexpr = f"{namespace.module('triton.language')}.constexpr"
     for parameter, values in constants.items():
-        choice, local = parameter, f"{parameter}__value"
+        choice = parameter
+        local = f"{parameter}__value"
         for token, value in values.items():
             name = namespace.bind(f"{parameter}__given", namespace.write(tl.constexpr(value)))
             choice = f"{name} if {parameter} == {token!r} else {choice}"

@@ -5,10 +5,13 @@ from __future__ import annotations
 import ast
 import types
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...fingerprint.source import dotted_names
 from ...support.origins import closure_of, is_library
+
+if TYPE_CHECKING:
+    from triton.runtime.jit import JITCallable
 
 
 class Read(NamedTuple):
@@ -19,7 +22,7 @@ class Read(NamedTuple):
     attributes: tuple[str, ...]
 
 
-def is_users_module(value: Any) -> bool:
+def is_users_module(value: object) -> bool:
     return isinstance(value, types.ModuleType) and not is_library(value.__name__)
 
 
@@ -34,15 +37,13 @@ def parameters_of(definition: ast.FunctionDef) -> list[ast.arg]:
     return [node for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
 
 
-def reads_of(function: Any, definition: ast.FunctionDef) -> Iterator[Read]:
+def reads_of(function: JITCallable, definition: ast.FunctionDef) -> Iterator[Read]:
     """The globals and closure variables that the body of ``definition`` reads.
 
     A name that it also assigns counts only if Triton would fall back to the global before that.
     """
-    scope, parameters = (
-        function.fn.__globals__ | closure_of(function.fn),
-        {each.arg for each in parameters_of(definition)},
-    )
+    scope = function.fn.__globals__ | closure_of(function.fn)
+    parameters = {each.arg for each in parameters_of(definition)}
     nodes = (node for node in ast.walk(definition) if isinstance(node, ast.Name))
     assigned = {node.id for node in nodes if isinstance(node.ctx, ast.Store)}
     dotted = (name for statement in definition.body for name in dotted_names(statement))

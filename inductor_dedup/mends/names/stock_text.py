@@ -6,7 +6,7 @@ import ast
 import contextlib
 import functools
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from triton.runtime.jit import JITCallable
 
@@ -14,6 +14,10 @@ from ...support.patching import find
 from ...tracing.kernel_source import common_imports
 from .module_text import UnwritableError, token_for
 from .scopes import parse, reads_of
+
+if TYPE_CHECKING:
+    from triton.runtime.jit import JITFunction
+
 
 _ABSENT = object()
 
@@ -34,7 +38,7 @@ def imported() -> dict[str, Any]:
     return scope
 
 
-def _same(found: Any, wanted: Any) -> bool:
+def _same(found: object, wanted: object) -> bool:
     if found is wanted:
         return True
     try:
@@ -65,7 +69,7 @@ class _Module:
             if isinstance(statement, ast.FunctionDef):
                 self.scope[statement.name].tree = statement
 
-    def holds(self, found: Any, function: Any, text: str) -> bool:
+    def holds(self, found: Any, function: JITCallable, text: str) -> bool:
         """Whether ``found`` is a copy of the jit function, and reads what that would."""
         definition = parse(text)
         if not hasattr(found, "tree") or ast.dump(found.tree) != ast.dump(definition):
@@ -85,7 +89,7 @@ class _Module:
         return True
 
 
-def is_right(stock: str, kernel: Any, text: str) -> bool:
+def is_right(stock: str, kernel: JITFunction, text: str) -> bool:
     """Whether ``stock`` defines the kernel whose source is ``text`` as eager Triton sees it."""
     try:
         module = _Module(stock)

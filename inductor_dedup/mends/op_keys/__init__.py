@@ -14,19 +14,27 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from ...context import Context
 from ...fingerprint import IndescribableError, describe, source_of
-from ...support.patching import Patches, find
+from ...support.patching import Patches, Stock, find
 from ...tracing.declarations import jit_function, kernel_facts
 from ...tracing.graphs import nodes_of, op_definition, triton_op_name
 from ...tracing.kernel_source import source_with_helpers
 from ...values.identities import digest
 from .reach import Reach, TooLargeError, body_of
+
+if TYPE_CHECKING:
+    from torch._higher_order_ops.triton_kernel_wrap import (
+        TraceableTritonKernelWrapper,
+        TritonHOPifier,
+    )
+    from triton.runtime.jit import KernelInterface
+
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _CACHE = "torch._functorch._aot_autograd.autograd_cache"
@@ -51,13 +59,13 @@ class _Found(NamedTuple):
     other_facts: list[str]
 
 
-def _fingerprint(kernel: Any) -> str:
+def _fingerprint(kernel: KernelInterface) -> str:
     function = jit_function(kernel)
     text = source_with_helpers(function) if source_of(function).unique_because else ""
     return digest((kernel_facts([kernel], authored=True), text))
 
 
-def _argument(value: Any) -> str:
+def _argument(value: object) -> str:
     if hasattr(value, "data_ptr"):
         return "a tensor"
     with suppress(IndescribableError):
@@ -121,7 +129,9 @@ class OpLaunches:
         # An entry that was made without `hazards` may hold a launch that it leaves to eager.
         return kernels and [*kernels, *others, str("hazards" in self._context.active)]
 
-    def _launch(self, original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _launch(
+        self, original: Stock, wrapper: TraceableTritonKernelWrapper, /, *args: Any, **kwargs: Any
+    ) -> Any:
         """``wrap_triton(kernel)`` is launched. Dynamo's launches count whatever the flag says."""
         with self._catch_faults():
             if (node := _current_node()) is not None:
@@ -134,7 +144,14 @@ class OpLaunches:
         return original(wrapper, *args, **kwargs)
 
     def _completed_launch(
-        self, original: Any, tracer: Any, variable: Any, grids: Any, given: Any, /, *rest: Any
+        self,
+        original: Stock,
+        tracer: TritonHOPifier,
+        variable: TraceableTritonKernelWrapper,
+        grids: object,
+        given: dict[str, Any],
+        /,
+        *rest: Any,
     ) -> Any:
         """The same launch, after its heuristics and pruning."""
         with self._catch_faults():
@@ -146,7 +163,7 @@ class OpLaunches:
                 _note(node, _LAUNCHES, digest((configs, arguments, grids)))
         return original(tracer, variable, grids, given, *rest)
 
-    def _guards(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _guards(self, original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         """The condition under which an entry may be served. Artifacts are loaded without it."""
         guards = original(*args, **kwargs)
         coverage = getattr(_current_compile(), _COVERAGE, None)

@@ -7,7 +7,7 @@ import inspect
 import types
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from triton.runtime.jit import JITFunction, KernelInterface
 
@@ -15,6 +15,10 @@ from ...fingerprint import IndescribableError, describe
 from ...support.origins import closure_of, is_users
 from ...support.patching import find
 from ...tracing.graphs import code_names, op_definition
+
+if TYPE_CHECKING:
+    from torch._library.custom_ops import CustomOpDef
+
 
 _LIMIT = 20_000  # values; a walk that needs more has strayed into a whole library
 _DEFINITIONS = find("torch._library.custom_ops:OPDEFS")
@@ -29,7 +33,7 @@ class TooLargeError(Exception):
     """The function reaches more values than are worth reading."""
 
 
-def body_of(definition: Any) -> Any:
+def body_of(definition: CustomOpDef) -> Any:
     """The function that was given to ``triton_op``, which torch keeps only in a closure."""
     return closure_of(definition._init_fn).get("fn")
 
@@ -37,7 +41,7 @@ def body_of(definition: Any) -> Any:
 def _code_text(code: types.CodeType) -> str:
     """What a function does, without its file and line numbers."""
 
-    def constant(value: Any) -> str:
+    def constant(value: object) -> str:
         if isinstance(value, types.CodeType):
             return _code_text(value)
         return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
@@ -116,7 +120,7 @@ class Reach:
             return [value.fget]
         return self._open_data(value)
 
-    def _open_kernel(self, kernel: Any) -> list[Any]:
+    def _open_kernel(self, kernel: KernelInterface) -> list[Any]:
         """The kernel's fingerprint covers its text, but not the Python that runs at a launch."""
         self.kernels.append(kernel)
         own = vars(kernel)

@@ -9,16 +9,21 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
 
 from ...context import Context
-from ...support.patching import Patches, find
+from ...support.patching import Patches, Stock, find
 from ...support.scoping import scoped
 from ...tracing.analysis_calls import SCALARS_ARE_FOLDED
 from ...tracing.declarations import jit_function
+
+if TYPE_CHECKING:
+    from triton.compiler import ASTSource
+    from triton.runtime.jit import JITFunction, KernelInterface
+
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, sympy.Expr)
@@ -29,7 +34,9 @@ _positions: contextvars.ContextVar[list[int | None] | None] = contextvars.Contex
 )
 
 
-def _positions_of(function: Any, tensors: list[str], scalars: tuple[str, ...]) -> list[int | None]:
+def _positions_of(
+    function: JITFunction, tensors: list[str], scalars: tuple[str, ...]
+) -> list[int | None]:
     positions: list[int | None] = []
     for name in function.arg_names:  # a descriptor has several entries, which start with its name
         own = [i for i, tensor in enumerate(tensors) if tensor.partition(" ")[0] == name]
@@ -41,9 +48,12 @@ def keep_scalars_unknown(context: Context, patches: Patches) -> None:
     """Leave symbolic scalars unknown; and literal ones too, if the analysis fails without."""
     if not SCALARS_ARE_FOLDED:
         return
-    parameter, intermediate = find(f"{_HOPS}:Param"), find(f"{_HOPS}:Intermediate")
+    parameter = find(f"{_HOPS}:Param")
+    intermediate = find(f"{_HOPS}:Intermediate")
 
-    def generate(original: Any, kernel: Any, kwargs: Any, /, *args: Any, **more: Any) -> Any:
+    def generate(
+        original: Stock, kernel: KernelInterface, kwargs: dict[str, Any], /, *args: Any, **more: Any
+    ) -> Any:
         _positions.set(None)
         if not context.enabled():
             return original(kernel, kwargs, *args, **more)
@@ -64,12 +74,12 @@ def keep_scalars_unknown(context: Context, patches: Patches) -> None:
                 return attempt(scalars)
         return attempt(last)
 
-    def new_source(original: Any, source: Any, /, *args: Any, **kwargs: Any) -> None:
+    def new_source(original: Stock, source: ASTSource, /, *args: Any, **kwargs: Any) -> None:
         original(source, *args, **kwargs)
         for name in _unknown.get():
             del source.constants[source.fn.arg_names.index(name),]
 
-    def parse(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def parse(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         functions = original(*args, **kwargs)
         if positions := _positions.get():
             # Stock numbers the kernel's parameters as if all were tensors.

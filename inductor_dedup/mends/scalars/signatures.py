@@ -15,7 +15,7 @@ import sympy
 
 from ...context import Context
 from ...support import inductor_config
-from ...support.patching import Patches, find
+from ...support.patching import Patches, Stock, find
 from ...support.scoping import scoped
 from ...tracing.sites import Site
 
@@ -42,10 +42,11 @@ def correct_types(context: Context, patches: Patches) -> None:
     """Correct each signature as Inductor makes it for a user kernel."""
     scalar = find("torch._inductor.codegen.common:SizeArg")
 
-    def signature(original: Any, arguments: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    def signature(original: Stock, arguments: list[Any], /, *args: Any, **kwargs: Any) -> Any:
         if (site := _site.get()) is None:
             return original(arguments, *args, **kwargs)
-        types, annotated = {}, {}
+        types = {}
+        annotated = {}
         with context.faults.catching("scalars"):
             values = {each.name: each.expr for each in arguments if isinstance(each, scalar)}
             for name, value in values.items():

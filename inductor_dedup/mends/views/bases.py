@@ -13,12 +13,12 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ...context import Context
-from ...support.patching import Patches, find
+from ...support.patching import Patches, Stock, find
 from ...support.scoping import scoped
 from ...support.tensors import certainly, is_dense, same_layout, span, storage_of
 from ...tracing.declarations import jit_function
@@ -26,6 +26,10 @@ from . import compiles
 from .compiles import VIEWS, OverlapError, or_eager
 from .memory import may_overlap, place_of
 from .roots import origins
+
+if TYPE_CHECKING:
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _FUNCTIONAL = "torch._subclasses.functional_tensor"
@@ -47,19 +51,19 @@ def _holds(outer: torch.Tensor, inner: torch.Tensor) -> bool:
     )
 
 
-def _base_of(tensor: torch.Tensor, mode: Any) -> Any:
+def _base_of(tensor: torch.Tensor, mode: FunctionalTensorMode) -> Any:
     """The earliest tensor that ``tensor`` is a view of, among those with elements of its size."""
     width = tensor.element_size()
     return next(each for each in origins(tensor, mode) if each.element_size() == width)
 
 
-def _common_base(tensors: list[torch.Tensor], mode: Any) -> Any:
+def _common_base(tensors: list[torch.Tensor], mode: FunctionalTensorMode) -> Any:
     """A tensor that all of these lie in, or None."""
     bases = [_base_of(tensor, mode) for tensor in tensors]
     return next((base for base in bases if all(_holds(base, other) for other in bases)), None)
 
 
-def _is_whole(tensor: torch.Tensor, mode: Any) -> bool:
+def _is_whole(tensor: torch.Tensor, mode: FunctionalTensorMode) -> bool:
     """Whether ``tensor`` is its base, at most reshaped."""
     base = _base_of(tensor, mode)
     if base is tensor or same_layout(base, tensor):
@@ -93,7 +97,7 @@ def _check_apart(
 
 
 def _with_bases(
-    kernel: str, arguments: dict[str, Any], written: list[str], mode: Any
+    kernel: str, arguments: dict[str, Any], written: list[str], mode: FunctionalTensorMode
 ) -> dict[str, Any]:
     """The arguments with one base for each written storage, unless a whole tensor is all of it."""
     changed = dict(arguments)
@@ -129,7 +133,9 @@ def write_through_bases(context: Context, patches: Patches) -> None:
     analyse = find(f"{_HOPS}:get_mutated_tensors", "kernel_idx", "constant_args_idx", "kwargs")
     stock = launch.python_key_table[mode_type]
 
-    def rewritten(kernel: str, given: dict[str, Any], written: list[str], mode: Any) -> Any:
+    def rewritten(
+        kernel: str, given: dict[str, Any], written: list[str], mode: FunctionalTensorMode
+    ) -> Any:
         if getattr(config, "use_post_grad_passes", True):
             return _with_bases(kernel, given, written, mode)
         # Inductor then leaves a functional launch to eager code, which cannot read our note.
@@ -138,7 +144,7 @@ def write_through_bases(context: Context, patches: Patches) -> None:
             _check_apart(kernel, tensors, written, [], "without Inductor's post-grad passes")
         return given
 
-    def functionalize(mode: Any, /, *args: Any, **call: Any) -> Any:
+    def functionalize(mode: FunctionalTensorMode, /, *args: Any, **call: Any) -> Any:
         graph = compiles.graph.get()
         if graph is None or not context.enabled():
             return stock(mode, *args, **call)
@@ -158,7 +164,7 @@ def write_through_bases(context: Context, patches: Patches) -> None:
         ):
             return stock(mode, *args, **{**call, "kwargs": arguments})
 
-    def known_answer(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def known_answer(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         written = _written.get()
         return original(*args, **kwargs) if written is None else written
 

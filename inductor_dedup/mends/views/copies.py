@@ -10,14 +10,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx import Graph, Node
 
 from ...context import Context
-from ...support.patching import Patches, find
+from ...support.patching import Patches, Stock, find
 from .compiles import or_eager
+
+if TYPE_CHECKING:
+    from torch.fx.passes.graph_transform_observer import GraphTransformObserver
+
 
 _PASSES = "torch._inductor.fx_passes.post_grad"
 _functional = find("torch._higher_order_ops.triton_kernel_wrap:triton_kernel_wrapper_functional")
@@ -67,13 +71,15 @@ def _hiding(copies: list[Node]) -> Iterator[None]:
 def keep_copies_of_inputs(context: Context, patches: Patches) -> None:
     """Hide such copies from Inductor's pass that removes no-ops, and from custom passes."""
 
-    def remove_no_ops(original: Any, graph: Graph) -> Any:
+    def remove_no_ops(original: Stock, graph: Graph) -> Any:
         with or_eager():
             copies = _copies_in(graph) if context.enabled() else []
         with _hiding(copies):
             return original(graph)
 
-    def apply_pass(original: Any, observer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def apply_pass(
+        original: Stock, observer: GraphTransformObserver, /, *args: Any, **kwargs: Any
+    ) -> Any:
         with or_eager():
             is_custom = observer.passname.startswith("post_grad_custom")
             copies = _copies_in(observer.gm.graph) if is_custom and context.enabled() else []

@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from ...context import Context
-from ...support.patching import Patches, find
+from ...support.patching import Patches, Stock, find
 from ...support.tensors import memory_of
 from ...tracing import graphs
 from .compiles import VIEWS, CannotCompileError, OverlapError, StageError
@@ -98,7 +98,7 @@ def _uncompiled(gm: GraphModule) -> Callable[[list[Any]], Any]:
 def rescue_backward_graphs(context: Context, patches: Patches) -> None:
     """Run a backward graph uncompiled if this stage fails on it."""
 
-    def compile_backward(original: Any, gm: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
+    def compile_backward(original: Stock, gm: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
         if not any(node.target is _functional for node in graphs.nodes_of(gm)):
             return original(gm, *args, **kwargs)
         untouched = copy.deepcopy(gm)  # Inductor's passes edit it

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...context import Context
-from ...support.patching import Patches, exists, find_function
+from ...support.patching import Patches, Stock, exists, find_function
 from ...support.scoping import scoped
 from ..eager_launches import hide_from_dynamo
 from . import compiles, eager, guards
+
+if TYPE_CHECKING:
+    from torch._dynamo.output_graph import OutputGraph
+    from torch.fx import GraphModule
+
 
 _BREAK = "torch._dynamo.exc:unimplemented"
 _break_graph = find_function(f"{_BREAK}_v2" if exists(f"{_BREAK}_v2") else _BREAK)
@@ -17,7 +22,9 @@ _break_graph = find_function(f"{_BREAK}_v2" if exists(f"{_BREAK}_v2") else _BREA
 def guard_or_leave_to_eager(context: Context, patches: Patches) -> None:
     """Wrap Dynamo's call of its backend, which is the last moment for either."""
 
-    def compile_and_guard(original: Any, output: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_and_guard(
+        original: Stock, output: OutputGraph, gm: GraphModule, *args: Any, **kwargs: Any
+    ) -> Any:
         # Read first, because a backend may take the graph apart.
         arguments = [node.meta.get("grapharg") for node in gm.graph.find_nodes(op="placeholder")]
         frame = compiles.Frame()
@@ -28,7 +35,7 @@ def guard_or_leave_to_eager(context: Context, patches: Patches) -> None:
                 guards.add_guard(output, arguments, frame)
         return compiled
 
-    def call_backend(original: Any, output: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call_backend(original: Stock, output: OutputGraph, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return compile_and_guard(original, output, *args, **kwargs)
         except Exception as error:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,6 +18,12 @@ from ...support.patching import find, find_function
 from .compiles import Frame
 from .inputs import arrangement, name_of, overlaps
 from .memory import plain_tensors
+
+if TYPE_CHECKING:
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.output_graph import OutputGraph
+    from torch._guards import Guard
+
 
 _Guard = find("torch._guards:Guard")
 _GlobalState = find("torch._dynamo.source:GlobalStateSource")
@@ -68,14 +74,16 @@ def _pattern(real: list[int], fake: list[Any]) -> list[int | str]:
     return list(real)
 
 
-def inputs_share_memory(builder: Any, guard: Any, *, names: list[str], check: _Sharing) -> None:
+def inputs_share_memory(
+    builder: GuardBuilder, guard: Guard, *, names: list[str], check: _Sharing
+) -> None:
     """Dynamo calls this as it builds a frame's guards, and shows its name as the guard's type."""
     code = f"{_CHECK}({', '.join(map(builder.arg_ref, names))})"
     shown = f"{code}  # a graph that launches a Triton kernel writes one of these"
     _add_check(builder, [code], [shown], {**_closure(), _CHECK: check})
 
 
-def add_guard(output: Any, arguments: Sequence[Any], frame: Frame) -> None:
+def add_guard(output: OutputGraph, arguments: Sequence[Any], frame: Frame) -> None:
     """Guard the frame that Dynamo's ``output`` is for. ``arguments`` are its graph's."""
     guarded = {
         guard.originating_source

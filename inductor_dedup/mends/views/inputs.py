@@ -8,16 +8,23 @@ out of its cache key and Dynamo's guards. No release up to 2.16 makes this needl
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ...context import Context
-from ...support.patching import Patches
+from ...support.patching import Patches, Stock
 from ...tracing import graphs
 from . import compiles
 from .compiles import OverlapError, or_eager
 from .memory import overlapping_pairs, place_of, plain_tensors, sharing_groups
+
+if TYPE_CHECKING:
+    from torch._functorch._aot_autograd.runtime_wrappers import AOTSyntheticBaseWrapper
+    from torch._functorch._aot_autograd.schemas import AOTConfig
+    from torch._guards import Source
+    from torch.fx import GraphModule
+
 
 _AOT = "torch._functorch._aot_autograd"
 _MERGER = f"{_AOT}.runtime_wrappers:AOTSyntheticBaseWrapper"
@@ -25,7 +32,7 @@ _WRITTEN = "inductor_dedup_written"  # of a merger, which a cache entry keeps: a
 _UNKNOWN_SIZE = 16
 
 
-def _example(number: Any) -> int:
+def _example(number: int | torch.SymInt) -> int:
     """The value of a size in the call that is being compiled. Asking adds no guard."""
     if not isinstance(number, torch.SymInt):
         return int(number)
@@ -79,7 +86,7 @@ def _refusal(kernels: list[str], why: str) -> OverlapError:
     return OverlapError(", ".join(dict.fromkeys(kernels)), cause)
 
 
-def _launches_kernels(gm: Any) -> bool:
+def _launches_kernels(gm: GraphModule) -> bool:
     ops = (graphs.triton_op_name(node.target) for node in graphs.nodes_of(gm))
     return bool(graphs.launched_kernels(gm)) or any(ops)
 
@@ -88,7 +95,13 @@ def check_inputs(context: Context, patches: Patches) -> None:
     """Refuse inputs that stay apart wrongly, and have the cache key and the frame know the rest."""
 
     def merge(
-        original: Any, merger: Any, function: Any, inputs: Any, /, *args: Any, **kwargs: Any
+        original: Stock,
+        merger: AOTSyntheticBaseWrapper,
+        function: object,
+        inputs: Sequence[Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         graph = compiles.graph.get()  # AOTAutograd has run it once, so its kernels are known
         if graph is None or not graph.kernels:
@@ -111,7 +124,13 @@ def check_inputs(context: Context, patches: Patches) -> None:
         return result
 
     def compiled(
-        original: Any, merger: Any, function: Any, config: Any, /, *args: Any, **kwargs: Any
+        original: Stock,
+        merger: AOTSyntheticBaseWrapper,
+        function: object,
+        config: AOTConfig,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         """Runs after a compile, and after a hit in AOTAutograd's cache."""
         frame = compiles.frame.get()
@@ -127,7 +146,15 @@ def check_inputs(context: Context, patches: Patches) -> None:
                     frame.any_may_be_written = True
         return original(merger, function, config, *args, **kwargs)
 
-    def key(original: Any, details: Any, gm: Any, inputs: Any, /, *args: Any, **named: Any) -> None:
+    def key(
+        original: Stock,
+        details: Any,
+        gm: GraphModule,
+        inputs: Sequence[Any],
+        /,
+        *args: Any,
+        **named: Any,
+    ) -> None:
         """Why it is safe: it only adds, and only where inputs share a storage."""
         original(details, gm, inputs, *args, **named)
         if not (context.enabled() and _launches_kernels(gm)):
@@ -144,6 +171,6 @@ def check_inputs(context: Context, patches: Patches) -> None:
     patches.wrap(details, key, "self", "gm", "example_inputs")
 
 
-def name_of(source: Any) -> str:
+def name_of(source: Source) -> str:
     """The expression by which Dynamo's guards reach a value, such as ``L['x']``."""
     return str(source.name() if callable(source.name) else source.name)

@@ -12,16 +12,22 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
 from torch.fx import Node
 
 from ...context import Context
-from ...support.patching import Patches, exists, find, find_function
+from ...support.patching import Patches, Stock, exists, find, find_function
 from ...support.tensors import is_dense
 from .compiles import VIEWS, or_eager
+
+if TYPE_CHECKING:
+    from torch._inductor.ir import TensorBox
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch.fx import Graph
+
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _PASSES = "torch._inductor.fx_passes"
@@ -50,7 +56,9 @@ def _expressions(values: Any) -> list[Any]:
 
 
 @_lowering
-def view_of(tensor: Any, size: Any, stride: Any, offset: Any, dtype: Any = None) -> Any:
+def view_of(
+    tensor: TensorBox, size: Any, stride: Any, offset: Any, dtype: torch.dtype | None = None
+) -> Any:
     """A view that starts ``offset`` elements after the start of a tensor that is in memory."""
     storage, layout = _storage_and_layout(tensor)
     shape = (_expressions(size), _expressions(stride), sympy.expand(layout.offset + offset))
@@ -59,7 +67,7 @@ def view_of(tensor: Any, size: Any, stride: Any, offset: Any, dtype: Any = None)
 
 
 @_lowering
-def in_memory(tensor: Any) -> Any:
+def in_memory(tensor: TensorBox) -> Any:
     """``tensor`` in a buffer, with the strides that eager mode gives it."""
     eager = _V.graph.current_node.meta["val"]
     tensor.realize()
@@ -68,7 +76,7 @@ def in_memory(tensor: Any) -> Any:
 
 
 @_lowering
-def copy_of(tensor: Any) -> Any:
+def copy_of(tensor: TensorBox) -> Any:
     """A copy of a tensor that is in memory, with its strides and what lies in its gaps."""
     size = tensor.get_size()
     stride = tensor.get_stride()
@@ -113,7 +121,9 @@ def _rewrite(node: Node, copied: list[str]) -> None:
     meta = {k: v for k, v in node.meta.items() if k not in ("val", "eager_input_vals")}
     meta.pop("tensor_meta", None)
 
-    def add(target: Any, like: Any, size: Any, stride: Any, dtype: Any, *args: Any) -> Node:
+    def add(
+        target: Any, like: FakeTensor, size: Any, stride: Any, dtype: torch.dtype | None, *args: Any
+    ) -> Node:
         made = graph.call_function(target, args)
         with like.fake_mode:
             made.meta.update(meta, val=like.new_empty_strided(size, stride, dtype=dtype))
@@ -150,14 +160,14 @@ def decompose(context: Context, patches: Patches) -> None:
         "base" in inspect.signature(find("torch._prims_common:clone_preserve_strides")).parameters
     )
 
-    def reinplace(original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def reinplace(original: Stock, graph: Graph, /, *args: Any, **kwargs: Any) -> Any:
         # Stock strikes the tensors that it will write in place off this list.
         for node in graph.find_nodes(op="call_function", target=_functional):
             with or_eager():
                 node.meta["dedup_written"] = list(node.kwargs["tensors_to_clone"])
         return original(graph, *args, **kwargs)
 
-    def mend(node: Any) -> None:
+    def mend(node: Node) -> None:
         arguments = node.kwargs["kwargs"]
         cloned = node.kwargs["tensors_to_clone"]
         in_place = [name for name in node.meta.pop("dedup_written", ()) if name not in cloned]
@@ -169,7 +179,7 @@ def decompose(context: Context, patches: Patches) -> None:
         if VIEWS in arguments or merged or not plain:
             _rewrite(node, [*cloned, *merged])
 
-    def decomposing(original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def decomposing(original: Stock, graph: Graph, /, *args: Any, **kwargs: Any) -> Any:
         for node in graph.find_nodes(op="call_function", target=_functional):
             with or_eager():
                 mend(node)

@@ -6,14 +6,18 @@ The first tensor that functionalization makes for a storage is the one that the 
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ...context import Context
-from ...support.patching import Patches
+from ...support.patching import Patches, Stock
 from ...support.tensors import storage_of
 from . import compiles
+
+if TYPE_CHECKING:
+    from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+
 
 _ROOTS = "_inductor_dedup_roots"  # of a functionalization mode, with which they are freed
 
@@ -21,7 +25,7 @@ _ROOTS = "_inductor_dedup_roots"  # of a functionalization mode, with which they
 def track(context: Context, patches: Patches) -> None:
     """Note the first tensor of each storage."""
 
-    def new(original: Any, kind: type, elem: torch.Tensor, mode: Any) -> Any:
+    def new(original: Stock, kind: type, elem: torch.Tensor, mode: FunctionalTensorMode) -> Any:
         tensor = original(kind, elem, mode)
         # Without a root, a launch that needs one is refused, so a fault here is not wrong.
         with context.faults.catching("views"):
@@ -33,7 +37,7 @@ def track(context: Context, patches: Patches) -> None:
     patches.wrap(path, new, "cls", "elem", "mode")
 
 
-def origins(tensor: Any, mode: Any) -> list[Any]:
+def origins(tensor: FunctionalTensor, mode: FunctionalTensorMode) -> list[Any]:
     """The functional tensors that ``tensor`` comes from, the earliest first and itself last."""
     storage = storage_of(tensor.elem)
     found = [vars(mode).get(_ROOTS, {}).get(storage), tensor._base, tensor]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from triton import knobs
 from triton.runtime import driver
@@ -27,6 +27,10 @@ from .. import gpu_state, redis_client, search, timing
 from ..winners import Contest, Timing, Winners
 from .calls import AutotunerCalls
 from .launch import EagerTuning, LeaveToStockError, Timings, UsersError
+
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
+
 
 Outcome = tuple[Fields | None, Timings]  # a winner, if we name one
 
@@ -135,7 +139,7 @@ class EagerTuner:
                     contest, kernel.hash, partial(recipe_of, kernel, label(winner))
                 )
 
-    def _note_untuned(self, source: Source, kernel: Any) -> None:
+    def _note_untuned(self, source: Source, kernel: CompiledKernel) -> None:
         """Triton may be compiling a winner for other arguments than it was tuned with."""
         self._report.note_untuned(source, kernel)
         names = kernel.src.fn.arg_names
@@ -169,7 +173,7 @@ class EagerTuner:
             self._context.faults.warn_once("pin", str(refusal))
 
     def _loads(
-        self, tuning: EagerTuning, contest: Contest, binaries: Binaries, winner: Any
+        self, tuning: EagerTuning, contest: Contest, binaries: Binaries, winner: Fields
     ) -> bool:
         """Build a known winner, which other constexprs or an edit may have made too big."""
         with self._report.progress.task(f"building {tuning.source.name}", 1):

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from triton import knobs
@@ -19,7 +19,7 @@ from triton.runtime.autotuner import Autotuner, Config
 
 from ...context import Context
 from ...mends.autotuner import stored_winners, trials
-from ...support.patching import Patches, find
+from ...support.patching import Patches, Stock, find
 from ...values.configs import Fields, eager_identity
 from .. import gpu_state
 from . import launch, loops
@@ -59,7 +59,7 @@ class AutotunerCalls:
         parameters = ("self", "tuning_key", "configs", "bench_fn")
         patches.wrap_untraced(f"{_AUTOTUNER}.check_disk_cache", self._check_disk, *parameters)
 
-    def _init(self, original: Any, tuner: Autotuner, /, *args: Any, **kwargs: Any) -> None:
+    def _init(self, original: Stock, tuner: Autotuner, /, *args: Any, **kwargs: Any) -> None:
         original(tuner, *args, **kwargs)
         with self._catch_faults():
             self._given_cache_results[tuner] = bool(kwargs.get("cache_results"))
@@ -87,7 +87,7 @@ class AutotunerCalls:
         tuning = self._describe(loop)
         return self._tune(tuning) if tuning else None
 
-    def _bench(self, original: Any, tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
+    def _bench(self, original: Stock, tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
         running = loops.running(tuner) if self._enabled() else None
         if running is None:
             return original(tuner, *args, **kwargs)
@@ -103,7 +103,12 @@ class AutotunerCalls:
         return timing
 
     def _check_disk(
-        self, original: Any, tuner: Autotuner, tuning_key: Any, configs: Any, bench_fn: Any
+        self,
+        original: Stock,
+        tuner: Autotuner,
+        tuning_key: Hashable,
+        configs: list[Config],
+        bench_fn: Callable[[], None],
     ) -> bool:
         if not self._enabled():
             return bool(original(tuner, tuning_key, configs, bench_fn))

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from triton.compiler.errors import CompilationError
 from triton.errors import TritonError
@@ -18,11 +18,15 @@ from triton.runtime.jit import JITFunction
 from ...building.eager import is_compiling_asynchronously
 from ...fingerprint import source_of
 from ...mends.autotuner import trials
-from ...support.patching import find
+from ...support.patching import Stock, find
 from ...support.scoping import scoped
 from ...values.configs import Fields, eager_identity
 from ...values.identities import Source
 from .loops import Loop
+
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
+
 
 find("triton.compiler.compiler:CompiledKernel._init_handles")
 _REFUSE_LAUNCH = find("triton.compiler.compiler:_raise_error")
@@ -50,7 +54,7 @@ class _Brief:
     milliseconds: int
     applied: bool = False
 
-    def run(self, benchmark: Any, kernel_call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, benchmark: Stock, kernel_call: object, /, *args: Any, **kwargs: Any) -> Any:
         if not args and not {"warmup", "rep"} & kwargs.keys():
             kwargs.update(warmup=self.milliseconds / 8, rep=self.milliseconds)
             self.applied = True
@@ -61,7 +65,7 @@ class _Brief:
 _brief: ContextVar[_Brief | None] = ContextVar("brief", default=None)
 
 
-def get_benchmarker(original: Any, *args: Any) -> Any:
+def get_benchmarker(original: Stock, *args: Any) -> Any:
     """The driver's benchmark, which is brief if an author's ``do_bench`` asks during a race."""
     benchmark = original(*args)
     brief = _brief.get()
@@ -80,7 +84,7 @@ class EagerTuning:
     _shortened: list[bool] = field(default_factory=list)  # each timing by the author's do_bench
 
     @classmethod
-    def of(cls, loop: Loop, authors_key_is_enough: bool, stock_bench: Any) -> EagerTuning | None:
+    def of(cls, loop: Loop, authors_key_is_enough: bool, stock_bench: Stock) -> EagerTuning | None:
         """None for a tuning that we leave alone."""
         function = loop.autotuner.fn
         while type(function) is Heuristics:
@@ -177,7 +181,7 @@ class EagerTuning:
         return measured
 
 
-def _check_launchable(kernel: Any) -> None:
+def _check_launchable(kernel: CompiledKernel) -> None:
     """Raise what a launch would. Only Triton's first attempt to load reports too many threads."""
     kernel._init_handles()
     if getattr(kernel.run, "func", None) is _REFUSE_LAUNCH:
