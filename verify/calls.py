@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -38,6 +38,14 @@ def _describe(name: str, arguments: object) -> str:
     return f"{name}({', '.join(map(_layout, tensors))})"
 
 
+def _unwrapped(op: Any, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    """The op that does the work. A checkpoint runs attention inside one that keeps random state."""
+    for index, inner in enumerate(args):
+        if isinstance(inner, torch._ops.OpOverload):
+            return inner, args[index + 1 :]
+    return op, args
+
+
 class _WatchOps(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
@@ -46,9 +54,10 @@ class _WatchOps(TorchDispatchMode):  # type: ignore[misc]
         self._calls = calls
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        only_allocates = "empty" in str(op)
-        if not (only_allocates or getattr(op, "is_view", False)):
-            self._calls[_describe(str(op), (args, kwargs))] += 1
+        called, operands = _unwrapped(op, args)
+        only_allocates = "empty" in str(called)
+        if not (only_allocates or getattr(called, "is_view", False)):
+            self._calls[_describe(str(called), (operands, kwargs))] += 1
         return op(*args, **kwargs or {})
 
 

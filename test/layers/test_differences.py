@@ -221,6 +221,17 @@ def test_random_numbers_are_stocks(device, train):
     torch.testing.assert_close(ours, run())
 
 
+def test_a_hook_on_a_tensor_between_layers_still_runs(device):
+    layers = stack(device, depth=DEPTH)
+
+    def fn(x):
+        middle = through(layers[:ODD])(x)
+        middle.register_hook(lambda grad: 2 * grad)
+        return through(layers[ODD:])(middle)
+
+    check(layers, train=True, fn=fn, fullgraph=False)
+
+
 def test_hidden_states_that_are_returned_too(device):
     layers = stack(device)
 

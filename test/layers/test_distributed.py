@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from cases import STATIC
-from stacks import WIDTH, Layer, pieces, stack
+from stacks import WIDTH, Layer, check, kept_apart, pieces, stack
 from torch import nn
+from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -71,3 +72,12 @@ def test_fsdp2_shares_within_each_unit(device):
     fully_shard(model, mesh=init_device_mesh(device, (1,)))
     torch.testing.assert_close(trained(model, model, device), expected, rtol=1e-4, atol=1e-4)
     assert pieces() == (6, 1)  # the second block runs the first one's graph
+
+
+def test_a_collective_stays_between_the_pieces(device):
+    def reduced(x):
+        return collectives.all_reduce(x, "sum", dist.group.WORLD).tanh()
+
+    check(stack(device, lambda _: Layer(reduced), depth=7))
+    assert pieces() == (6, 1)
+    assert kept_apart()["all_reduce: it is a collective"] == 7

@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import split
-from stacks import WIDTH, Bend, Layer, check, kept_apart, pieces, stack, through
+from stacks import WIDTH, Bend, Layer, attend, check, kept_apart, pieces, stack, through
 from support import TORCH
-from torch.testing._internal.two_tensor import TwoTensor
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
@@ -37,7 +38,9 @@ class Program:
     around: Callable = lambda layers, x: through(layers)(x)
     train: bool = False
     settings: dict = field(default_factory=dict)  # for torch's configs, by their full names
+    within: Callable = contextlib.nullcontext  # the block that it is compiled in
     since: tuple = (2, 9)
+    until: tuple = TORCH
     needs_gpu: bool = False
 
 
@@ -108,36 +111,63 @@ def with_assertion(x):
     return x.sin()
 
 
-def between(step):
-    """Runs `step` on the tensor between two halves of the stack."""
-    return lambda layers, x: through(layers[3:])(step(through(layers[:3])(x)))
-
-
-def hooked(x):
-    x.register_hook(lambda grad: 2 * grad)
-    return x
-
-
 def far_apart(layers, x):
     early = [x.sin(), x.cos(), x.sin(), x.cos(), x.sin()]
     return through(layers)(x) + early[0] + early[1] + early[2] + early[3] + early[4]
 
 
-def as_subclass(layers, x):
-    both = TwoTensor(x, x + 1)
-    for _ in range(DEPTH):
-        both = both.sin()
-    return through(layers)(x) + both.a
+def under_vmap(layers, x):
+    """The layers' own tensors are not batched, so only their call shows the transform."""
+
+    def row_plus_stack(row):
+        y = bent
+        for layer in layers:
+            y = plain(plain(y @ layer.up).tanh() @ layer.down)
+        return row + y.sum(0)
+
+    bent = Bend.apply(x, 0.5)
+    return torch.vmap(row_plus_stack)(x)
 
 
-def under_hooks(layers, x):
-    with torch.autograd.graph.disable_saved_tensors_hooks("none here"):
-        return through(layers)(x)
+def with_tangents(layers, x):
+    """A piece has no formula for forward mode."""
+    bent = Bend.apply(x, 0.5)
+    with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
+        y = forward_ad.make_dual(bent, x)
+        for layer in layers:
+            y = attend(attend(y @ layer.up).tanh() @ layer.down)
+        return forward_ad.unpack_dual(y).tangent
 
 
-def under_forward_ad(layers, x):
-    with torch.autograd.forward_ad.dual_level():
-        return through(layers)(x)
+def with_own_gradient(layers, x):
+    return through(layers)(x) + torch.func.grad(lambda x: x.sin().sum())(x)
+
+
+class Same(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+def two_names(x):
+    bent = Bend.apply(Bend.apply(x, 0.5), 0.5)
+    same = Same.apply(bent)
+    return split(bent) * split(same)
+
+
+picky = custom_op("picky", torch.clone)
+picky.register_autograd(
+    lambda ctx, grad: grad if grad.is_contiguous() else grad + 0 * ctx.saved_tensors[0],
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def turns_the_gradient(x):
+    return (x.new_full((WIDTH, WIDTH), 0.1) @ split(picky(x)).t()).t()
 
 
 def unaligned_gradient(layers, x):
@@ -181,8 +211,26 @@ PROGRAMS = {
         in_backward("complex", lambda grad: torch.complex(grad, grad).real),
         train=True,
     ),
-    "complex number": Program(
-        Reason.OPAQUE_VALUE, "full", lambda x: x * torch.full((), 1 + 0j, dtype=x.dtype), "complex"
+    "item": Program(
+        Reason.OPAQUE_VALUE,
+        "item",
+        lambda x: x * x.mean().item(),
+        "SymFloat",
+        settings={"_dynamo.capture_scalar_outputs": True},
+    ),
+    "two names": Program(Reason.ALIASED_RESULT, PIECE, two_names, train=True),
+    "saved tensor hooks": Program(
+        Reason.SAVED_TENSOR_HOOKS,
+        PIECE,
+        within=lambda: torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x),
+        train=True,
+    ),
+    "saves others": Program(Reason.SAVES_OTHERS, WHOLE, turns_the_gradient, train=True),
+    "tunes early": Program(
+        Reason.TUNES_EARLY,
+        WHOLE,
+        settings={"_inductor.triton.autotune_at_compile_time": True},
+        until=(2, 9),
     ),
     "seeded op": Program(Reason.RANDOM, "seeded", seeded),
     "random in backward": Program(
@@ -204,14 +252,20 @@ PROGRAMS = {
     ),
     "gaps": Program(Reason.GAPS, PIECE, lambda x: split(gappy(x)).sin()),
     "saved gaps": Program(Reason.GAPS, PIECE, lambda x: gappy(x).sin(), train=True),
-    "forward ad": Program(Reason.TRANSFORMED, PIECE, around=under_forward_ad),
+    "vmap": Program(Reason.TRANSFORMED, PIECE, around=under_vmap),
+    "forward ad": Program(
+        Reason.WATCHES_GRADIENTS, WHOLE, detail="_enter_dual_level", around=with_tangents
+    ),
     "two devices": Program(
         Reason.TWO_DEVICES, PIECE, lambda x: x.cpu().sin().cuda(), needs_gpu=True
     ),
     "unaligned gradient": Program(Reason.UNALIGNED, WHOLE, around=unaligned_gradient, train=True),
     "t_": Program(Reason.CHANGES_IN_PLACE, WHOLE, lambda x: x.t().sin().t_(), "t_"),
-    "hook": Program(
-        Reason.WATCHES_GRADIENTS, WHOLE, detail="register_hook", around=between(hooked), train=True
+    "func.grad": Program(
+        Reason.WATCHES_GRADIENTS,
+        WHOLE,
+        detail="_saved_tensors_hooks_disable",
+        around=with_own_gradient,
     ),
     "a setting": setting("_inductor.memory_planning"),
     "a memory budget": setting("_functorch.activation_memory_budget", 0.5),
@@ -221,13 +275,14 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_reason(device, name):
     program = PROGRAMS[name]
-    if program.since > TORCH or (program.needs_gpu and device != "cuda"):
+    if not program.since <= TORCH <= program.until or (program.needs_gpu and device != "cuda"):
         pytest.skip("the program cannot be compiled here")
     layers = stack(device, lambda _: Layer(program.middle), DEPTH)
     with contextlib.ExitStack() as patches:
         for path, value in program.settings.items():
-            package, setting = path.split(".")
+            package, setting = path.split(".", 1)
             patches.enter_context(getattr(torch, package).config.patch({setting: value}))
+        patches.enter_context(program.within())
         check(layers, train=program.train, fn=functools.partial(program.around, layers))
     assert f"{program.title}: {program.reason.refusal(program.detail).message}" in kept_apart()
     if program.title == WHOLE:

@@ -230,7 +230,7 @@ def test_the_tensors_inside_a_subclass_are_guarded_too(installed, device):
     compiled = torch.compile(program(by_kernel), dynamic=False)
     agree(compiled, program(in_torch), paired(apart), device)
     with warned(MiscompileWarning, "shares memory with another input"):
-        agree(compiled, program(in_torch), paired(SEEN), device)
+        agree(compiled, program(in_torch), paired(UNSEEN), device)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,10 @@ _CHANGES_IN_PLACE = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
     *("set_", "resize_", "resize_as_", "resize_storage_bytes_", "detach_", "requires_grad_"),
 }
-_WATCHES_GRADIENTS = {"grad", "backward", "retain_grad", "accumulate_grad_"}
+_WATCHES_GRADIENTS = {
+    *("grad", "backward", "retain_grad", "accumulate_grad_"),
+    *("_enter_dual_level", "_make_dual"),  # forward mode, for which a piece has no formula
+}
 _NO_STEPS = (Role.INPUT, Role.DERIVED, Role.SIZE, Role.EMPTY)
 
 

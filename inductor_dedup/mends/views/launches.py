@@ -45,7 +45,10 @@ _V = find("torch._inductor.virtualized:V")
 
 
 def _lowering(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Marks a node's target as one that Inductor calls on its IR."""
+    """Marks a node's target as one that Inductor calls on its IR.
+
+    Later releases also run a finished subgraph on fake tensors, to update the layouts around it.
+    """
     lowering = or_eager()(function)
     lowering._inductor_lowering_function = True  # type: ignore[attr-defined]
     return lowering
@@ -60,6 +63,8 @@ def view_of(
     tensor: TensorBox, size: Any, stride: Any, offset: Any, dtype: torch.dtype | None = None
 ) -> Any:
     """A view that starts ``offset`` elements after the start of a tensor that is in memory."""
+    if isinstance(tensor, torch.Tensor):
+        return tensor.new_empty_strided(size, stride, dtype=dtype)
     storage, layout = _storage_and_layout(tensor)
     shape = (_expressions(size), _expressions(stride), sympy.expand(layout.offset + offset))
     layout = _FixedLayout(tensor.get_device(), dtype or tensor.get_dtype(), *shape)
@@ -69,6 +74,8 @@ def view_of(
 @_lowering
 def in_memory(tensor: TensorBox) -> Any:
     """``tensor`` in a buffer, with the strides that eager mode gives it."""
+    if isinstance(tensor, torch.Tensor):
+        return tensor
     eager = _V.graph.current_node.meta["val"]
     tensor.realize()
     placed = _with_strides(tensor, eager.stride())
@@ -78,6 +85,8 @@ def in_memory(tensor: TensorBox) -> Any:
 @_lowering
 def copy_of(tensor: TensorBox) -> Any:
     """A copy of a tensor that is in memory, with its strides and what lies in its gaps."""
+    if isinstance(tensor, torch.Tensor):
+        return view_of(tensor, tensor.shape, tensor.stride(), 0)
     size = tensor.get_size()
     stride = tensor.get_stride()
     span = 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True))

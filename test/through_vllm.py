@@ -1,0 +1,44 @@
+"""A pytest plug-in that sends each graph through vLLM's own backend and passes.
+
+`python dev.py hosts` runs the tests of the corrections with it: `pytest -p through_vllm`.
+"""
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def through_vllm(device, tmp_path, monkeypatch):
+    import torch
+    from vllm.compilation.backends import VllmBackend
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.config import CompilationConfig, DeviceConfig, VllmConfig, set_current_vllm_config
+
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "vllm"))
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")  # its key knows one model, not our many
+    monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
+    if device != "cuda":  # this pass looks up vLLM's CUDA ops, which do not load without a driver
+        monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda self, graph: None)
+    stock_compile = torch.compile
+
+    def compile_with_vllm(fn, *, backend="inductor", mode=None, options=None, **settings):
+        def vllms_backend(gm, inputs):
+            compilation = CompilationConfig(
+                mode="VLLM_COMPILE",
+                backend="inductor",
+                cudagraph_mode="NONE",
+                splitting_ops=["cases::split"],
+                compile_sizes=[],
+                inductor_compile_config={"combo_kernels": False, **(options or {})},
+            )
+            config = VllmConfig(
+                optimization_level=0,  # its fusion passes need a GPU
+                device_config=DeviceConfig(device),
+                compilation_config=compilation,
+            )
+            with set_current_vllm_config(config):
+                return VllmBackend(config, use_aot_compile=False)(gm, inputs)
+
+        chosen = vllms_backend if backend == "inductor" else backend
+        return stock_compile(fn, backend=chosen, **settings)
+
+    monkeypatch.setattr(torch, "compile", compile_with_vllm)
