@@ -1,6 +1,7 @@
 """Sets up an environment under .venv/ with nothing but Python, then runs a task in it.
 
-python dev.py test [--torch VERSION|all] [pytest's arguments]
+python dev.py test [--all] [--torch VERSION|all] [pytest's arguments]
+python dev.py verify [--torch VERSION] [--jobs N] [MODEL/TASK[/KERNELS] ...]
 python dev.py benchmark [--torch VERSION] [cold_compile.py's arguments]
 python dev.py hosts [pytest's arguments]
 python dev.py lint
@@ -21,6 +22,7 @@ ROOT = Path(__file__).resolve().parent
 DEFAULT_TORCH = "2.11.0"
 EVERY_TORCH = ("2.9.*", "2.10.*", "2.11.*", "2.12.*", "2.13.*", "2.14.*", "2.15.*", "2.16.*")
 HOSTS = ("vllm==0.35.0", "sglang==0.5.23")  # each brings the torch that it pins
+CORRECTIONS = ("test/mends", "test/codegen/test_cases.py")
 SMOKE_TEST = """
 import sys, inductor_dedup, inductor_dedup.testing.inductor
 assert inductor_dedup.__file__.startswith(sys.argv[1]), inductor_dedup.__file__
@@ -67,7 +69,7 @@ def check_package(python: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__, add_help=False, allow_abbrev=False)
-    parser.add_argument("task", choices=["test", "benchmark", "hosts", "lint", "package"])
+    parser.add_argument("task", choices=["test", "verify", "benchmark", "hosts", "lint", "package"])
     parser.add_argument("--torch", default=DEFAULT_TORCH)
     options, rest = parser.parse_known_args()
     # Tests and samples start many processes, and each would otherwise compile torch's source.
@@ -76,12 +78,16 @@ def main() -> None:
     if options.task == "hosts":
         for host in HOSTS:
             python = environment(host, "test", "--prerelease", "allow")
-            run(python, "-m", "pytest", "test/installation/test_hosts.py", *rest)
+            run(python, "-m", "pytest", "--all", "test/installation/test_hosts.py", *rest)
+            if host.startswith("vllm"):
+                run(python, "-m", "pytest", "--all", "-p", "through_vllm", *CORRECTIONS, *rest)
         return
     for torch in EVERY_TORCH if options.torch == "all" else [options.torch]:
         python = environment(f"torch=={torch}", "benchmarks,test,test-models,lint")
         if options.task == "test":
             run(python, "-m", "pytest", "-n", min(os.cpu_count() or 1, 4), *rest)
+        elif options.task == "verify":
+            run(python, "-m", "verify", *rest)
         elif options.task == "benchmark":
             run(python, ROOT / "benchmarks" / "cold_compile.py", *rest, cwd=Path.cwd())
         elif options.task == "lint":

@@ -3,12 +3,14 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,6 +96,31 @@ def test_how_many(threads, cores, ranks, given, expected, monkeypatch):
     settings = inductor_dedup.settings.Settings.resolve(None, workers=given)
     with torch._inductor.config.patch(compile_threads=threads):
         assert our_workers.worker_count(settings) == expected
+
+
+def vllm_job(world_size, nodes):
+    group = SimpleNamespace(world_size=world_size)
+    state = SimpleNamespace(get_world_group=lambda: group, get_node_count=lambda: nodes)
+    return "vllm.distributed.parallel_state", state
+
+
+def sglang_job(**sizes):
+    return "sglang.srt.runtime_context", SimpleNamespace(
+        get_parallel=lambda: SimpleNamespace(pp_size=1, **sizes)
+    )
+
+
+@pytest.mark.parametrize(
+    ("job", "share"),
+    [(vllm_job(8, nodes=2), 4), (sglang_job(dp_size=2, tp_size=4, nnodes=1), 2)],
+    ids=["vLLM", "SGLang"],
+)
+def test_a_servers_ranks_share_the_cores(job, share, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
+    monkeypatch.setattr(our_workers.machine, "_CPU_QUOTA", Path("/nonexistent"))
+    monkeypatch.setitem(sys.modules, *job)
+    assert our_workers.machine.cores_for_this_rank() == share
 
 
 @pytest.mark.parametrize("settings", [{}, {"workers": 2, "disable": "compile"}], ids=str)
@@ -184,6 +211,18 @@ def test_a_lost_worker_costs_only_time(fate, device):
     assert list(inductor_dedup.report().fallbacks) == ["workers"]
 
 
+def test_a_default_socket_timeout_does_not_end_a_worker(device):
+    inductor_dedup.install(strict=True, workers=1)
+    socket.setdefaulttimeout(600)
+    try:
+        for n in (100, 64):
+            seen = run_eagerly(autotuned(function=copy_of_scale()), ramp(n, device))
+            assert in_worker(seen) == [True] * 3
+    finally:
+        socket.setdefaulttimeout(None)
+    assert inductor_dedup.report().fallbacks == {}
+
+
 @pytest.mark.parametrize("why", ["idle", "uninstall"])
 def test_workers_end(why, device, two_workers, monkeypatch):
     monkeypatch.setattr(our_workers, "IDLE_SECONDS", 0.5 if why == "idle" else 600)
@@ -225,6 +264,22 @@ child.start()
 child.join()
 """
     assert set(python(code, folder=tmp_path).stdout.splitlines()) == {"[True, True, True] 3"}
+
+
+def test_a_dead_worker_does_not_kill_a_program_with_sigpipes_default(tmp_path, no_cubins):
+    code = f"""{IN_MAIN}
+import pathlib, signal
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+tune(3)
+for children in pathlib.Path("/proc/self/task").glob("*/children"):
+    for worker in map(int, children.read_text().split()):
+        os.kill(worker, signal.SIGKILL)
+        os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+tune(16)
+"""
+    done = python(code, folder=tmp_path)
+    assert [line[-2:] for line in done.stdout.splitlines()] == [" 3", " 3"]
+    assert "a build worker died" in done.stderr
 
 
 def test_a_kill_in_mid_tuning_ends_the_workers_and_keeps_what_was_finished(tmp_path):

@@ -193,3 +193,10 @@ def test_doctor_gives_libraries_workers_and_the_cache(tmp_path):
 def test_ls_on_an_empty_folder(cli, tmp_path):
     assert cli("ls", "--json", "--cache-dir", tmp_path) == []
     assert list(tmp_path.iterdir()) == []
+
+
+def test_doctor_says_when_there_is_no_gpu(tmp_path):
+    facts = json.loads(command("doctor", "--json", cwd=tmp_path, CUDA_VISIBLE_DEVICES="").stdout)
+    assert facts["gpus"] is None
+    assert "torch finds no GPU" in facts["gpu_problem"]
+    assert "CUDA_VISIBLE_DEVICES is ''" in facts["gpu_problem"]

@@ -166,3 +166,27 @@ def test_without_triton_there_is_one_warning_and_a_flag(tmp_path):
     """
     done = python(code, folder=tmp_path, fresh=True)
     assert (done.stdout, done.stderr.count("fell back to stock PyTorch (")) == ("stock\n", 1)
+
+
+def test_no_name_of_torchs_is_first_looked_up_in_a_compile(tmp_path):
+    """A missing name would end that compile, and `doctor` could not have told of it."""
+    code = """
+        import pkgutil, inductor_dedup
+        from inductor_dedup import testing
+        device = testing.enable()
+        from cases import ramp
+        from stacks import check, pieces, stack
+        from support import autotuned, run_eagerly, run_stored
+
+        paths = []
+        resolve = pkgutil.resolve_name
+        pkgutil.resolve_name = lambda path: paths.append(path) or resolve(path)
+        inductor_dedup.install(strict=True)
+        with testing.record():  # which looks up names of its own
+            early = set(paths)
+        check(stack(device), train=True)
+        run_stored(device)
+        run_eagerly(autotuned(), ramp(100, device))
+        print(pieces(), len(early) > 100, sorted(set(paths) - early))
+    """
+    assert python(code, folder=tmp_path).stdout == "(6, 1) True []\n"

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import split
-from stacks import WIDTH, Bend, Layer, attend, check, kept_apart, pieces, stack, through
+from stacks import WIDTH, Bend, Layer, attend, check, kept_apart, pieces, run_bend, stack, through
 from support import TORCH
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -143,19 +143,21 @@ def with_own_gradient(layers, x):
     return through(layers)(x) + torch.func.grad(lambda x: x.sin().sum())(x)
 
 
-class Same(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
+class Twice(torch.autograd.Function):
+    """Returns one tensor under two names."""
 
     @staticmethod
-    def backward(ctx, grad):
-        return grad
+    def forward(ctx, x):
+        bent = run_bend(x)
+        return bent, bent.view_as(bent)
+
+    @staticmethod
+    def backward(ctx, grad, other):
+        return (grad + other) * 0.5
 
 
 def two_names(x):
-    bent = Bend.apply(Bend.apply(x, 0.5), 0.5)
-    same = Same.apply(bent)
+    bent, same = Twice.apply(x)
     return split(bent) * split(same)
 
 
@@ -166,8 +168,11 @@ picky.register_autograd(
 )
 
 
+turning = in_backward("turning", lambda grad: grad.t().contiguous().t())
+
+
 def turns_the_gradient(x):
-    return (x.new_full((WIDTH, WIDTH), 0.1) @ split(picky(x)).t()).t()
+    return turning(split(picky(x)))
 
 
 def unaligned_gradient(layers, x):

@@ -27,6 +27,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.utils.checkpoint import checkpoint
 
 import inductor_dedup
+from inductor_dedup.reporting import observer
 
 pytestmark = pytest.mark.usefixtures("installed")
 both = pytest.mark.parametrize("train", [False, True], ids=["inference", "training"])
@@ -281,3 +282,13 @@ def test_a_long_chain_of_views_that_each_read_two(device):
 
     check(layers, fn=fn)
     assert pieces() == (4, 1)
+
+
+def test_the_report_is_logged_for_a_graph_without_user_kernels(device, monkeypatch):
+    lines = []
+    monkeypatch.setattr(observer.log, "isEnabledFor", lambda level: True)
+    monkeypatch.setattr(observer.log, "handle", lambda record: lines.append(record.getMessage()))
+    inductor_dedup.install(strict=True, layers="all")
+    check(stack(device, lambda _: Layer(attend, first=torch.sin), depth=7))
+    (line,) = lines
+    assert f"Repeated layers: {pieces()[0]} pieces found, 1 compiled." in line

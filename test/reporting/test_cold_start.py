@@ -125,8 +125,9 @@ def opaque(x, out, n, BLOCK: tl.constexpr):
 
 
 def test_a_failed_analysis(device, installed):
-    with testing.record(execute=False):
+    with testing.record(execute=False) as seen:  # the stand-in cannot run its assembly
         torch.compile(lambda x: launch(opaque, launch(scale, x, 2.0)), **STATIC)(ramp(32, device))
+    assert [each.kernel for each in seen.launches] == ["scale", "opaque"]  # 2.9 would drop it
     given = inductor_dedup.report().advice
     assert set(given) - {"cache"} == {"analysis opaque"}
     assert "copy every input" in str(inductor_dedup.report())

@@ -1,0 +1,49 @@
+"""The gate can fail: for an error, for a missing gradient, and for another layout."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+
+from inductor_dedup import testing
+from verify.calls import recording_calls
+from verify.cases import EVERY_CASE, TASKS, Case
+from verify.verdicts import Sample, faults
+
+STOCK = Sample({"(output)": 0.01, "weight": 0.02}, Counter(), pieces=0)
+
+
+@pytest.mark.parametrize(
+    ("errors", "failed"),
+    [
+        ({"(output)": 0.02, "weight": 0.0}, []),
+        ({"(output)": 0.01, "weight": 0.041}, ["weight"]),
+        ({"(output)": math.nan, "weight": 0.02}, ["(output)"]),
+        ({"(output)": 0.01}, ["weight"]),
+    ],
+    ids=["twice stock's", "more", "nan", "no gradient"],
+)
+def test_errors(errors, failed):
+    found = faults(STOCK, Sample(errors, Counter(), pieces=0))
+    assert [line.partition(":")[0] for line in found] == failed
+
+
+def test_a_matmul_that_is_given_other_strides(device):
+    def sample(x):
+        with testing.record(), recording_calls() as calls:
+            torch.compile(torch.mm, dynamic=False)(x, torch.ones(16, 16, device=device))
+        return Sample({}, calls, pieces=0)
+
+    x = torch.ones(16, 16, device=device)
+    assert faults(sample(x), sample(x)) == []
+    columns, rows = faults(sample(x), sample(x.t()))
+    assert rows.startswith("aten.mm.out(float32[16, 16][16, 1],") and "1 with stock, 0" in rows
+    assert columns.startswith("aten.mm.out(float32[16, 16][1, 16],")
+
+
+def test_it_covers_twelve_architectures_and_every_task():
+    assert len({case.model for case in EVERY_CASE}) >= 12
+    assert {case.task for case in EVERY_CASE} == set(TASKS)
+    with pytest.raises(ValueError, match="is not of the form MODEL/"):
+        Case.parse("llama/training")
