@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -50,10 +51,10 @@ def wrap_launches(context: Wiring, patches: Patches) -> None:
                     stages.compile.start_workers(tx)
                 if stages.shapes:
                     stages.shapes()
-                if stages.hazards:
-                    stages.hazards(traced)
                 if stages.launches:
                     args, kwargs = stages.launches(traced)
+                if stages.hazards:
+                    stages.hazards(dataclasses.replace(traced, args=args, kwargs=kwargs))
             if stages.grids:
                 stack.enter_context(stages.grids.one_launch())
             if "define" in context.active:  # whatever the flag says: `options=` may yet turn it on

@@ -12,7 +12,7 @@ from .settings import switched_on
 
 
 def _builds_for_nvidia() -> bool:
-    """False on ROCm, XPU and CPU builds of torch, and where Triton is missing or a placeholder."""
+    """Whether torch is a CUDA build, with a real Triton that has NVIDIA's backend."""
     import torch
 
     if not torch.version.cuda or torch.version.hip:

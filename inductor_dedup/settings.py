@@ -94,7 +94,7 @@ def _from_environment(field: str) -> Any:
 
 
 def switched_on() -> bool:
-    """False under ``INDUCTOR_DEDUP=0``."""
+    """Whether the user has left the plug-in on. ``INDUCTOR_DEDUP=0`` turns it off."""
     return _from_environment("enabled") is not False
 
 

@@ -5,9 +5,17 @@
 
 import pytest
 
+# vLLM tunes at compile time, on inputs of its own. These look at a tuning at the first launch.
+NOT_FOR_VLLM = (
+    "test_the_first_tuning_resets_as_stocks_does",
+    "test_a_part_of_an_input_is_written_where_it_lies",
+)
+
 
 @pytest.fixture(autouse=True)
-def through_vllm(device, tmp_path, monkeypatch):
+def through_vllm(request, device, tmp_path, monkeypatch):
+    if request.node.name in NOT_FOR_VLLM:
+        pytest.skip("vLLM tunes at compile time")
     import torch
     from vllm.compilation.backends import VllmBackend
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
@@ -26,7 +34,7 @@ def through_vllm(device, tmp_path, monkeypatch):
                 mode="VLLM_COMPILE",
                 backend="inductor",
                 cudagraph_mode="NONE",
-                splitting_ops=["cases::split"],
+                splitting_ops=[],
                 compile_sizes=[],
                 inductor_compile_config={"combo_kernels": False, **(options or {})},
             )

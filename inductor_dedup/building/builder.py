@@ -141,7 +141,7 @@ class Builder:
         return compiled
 
     def _lock(self, build: Build) -> BuildLock | None:
-        """None while another process is building this binary."""
+        """Take the right to build a binary. None while another process is building it."""
         with self._catch_faults():
             if binaries_are_cached() and inductor_config.cache_scope() is not None:
                 tree = Tree.in_use(self._settings.cache_dir)

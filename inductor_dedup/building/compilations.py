@@ -62,7 +62,7 @@ class Compilation:
         return Path(next(iter(files.values()))).parent if files else None
 
     def can_leave_this_process(self) -> bool:
-        """False if the program has changed Triton's compiler in a way that a worker would lack."""
+        """Whether a worker would build the same. It lacks a program's changes to the compiler."""
         settings = knobs.compilation
         steps = vars(type(self.backend)).values()
         functions = [getattr(step, "__func__", step) for step in steps]

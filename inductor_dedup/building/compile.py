@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from triton import Config
 
 
+# Each carries a decision of ours through Inductor's autotuner, to where it compiles a config.
 _loading_here: contextvars.ContextVar[Choice | None] = contextvars.ContextVar("here", default=None)
 _rehearsing = contextvars.ContextVar("rehearsing", default=False)
 

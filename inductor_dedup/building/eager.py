@@ -68,6 +68,7 @@ class Binaries:
         return {config: self.compiled[name] for config, name in hashes if name in self.compiled}
 
 
+# The tuning that a compile belongs to. Triton's `run` lies between the two.
 _tuning: contextvars.ContextVar[Binaries | None] = contextvars.ContextVar("tuning", default=None)
 
 

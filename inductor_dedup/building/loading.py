@@ -17,6 +17,7 @@ AsyncCompile = find(_ASYNC_COMPILE)
 _CodeCacheFuture = find("torch._inductor.codecache:CodeCacheFuture")
 _LambdaFuture = find("torch._inductor.codecache:LambdaFuture")
 
+# Whether to hold back the kernel that Inductor's wrapper is emitting. None outside an emission.
 _holding_back: contextvars.ContextVar[bool | None] = contextvars.ContextVar("holding", default=None)
 
 Loader = Callable[[KernelText, bool], Any]

@@ -22,7 +22,7 @@ _DECORATORS = re.compile(r"@triton_heuristics\.user_autotune\(|@triton\.jit")
 
 
 def recipe_of(kernel: CompiledKernel, winner: str, inductors_file: str | None = None) -> Recipe:
-    """For Triton's ``CompiledKernel``, with the file of its text if Inductor wrote one."""
+    """How ``kernel`` was compiled. ``inductors_file`` has its text, if Inductor wrote one."""
     source = kernel.src
     used = kernel.metadata._asdict()
     defaults = vars(make_backend(kernel.metadata.target).parse_options({}))

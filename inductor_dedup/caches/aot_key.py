@@ -1,11 +1,11 @@
-"""Gives the identical pieces of one compile one AOTAutograd cache key.
+"""Gives the identical fragments of one compile one AOTAutograd cache key.
 
-vLLM splits a model at attention, and compiles pieces with equal keys once. Stock's key holds each
-launch's indices into a side table, so no two pieces with a user kernel are ever equal.
+vLLM splits a model at attention into *fragments*, and compiles those with equal keys once. Stock's
+key holds each launch's indices into a side table, so no two fragments with a user kernel are equal.
 
 Why it is safe: those indices also hide what stock's key leaves out, such as the autocast dtype,
-the aliasing of inputs and the body of an op. So they stay in every key, and a piece only borrows
-the whole key of an earlier piece of the same compile. No user code has run between the two, torch's
+the aliasing of inputs and the body of an op. So they stay in every key, and a fragment only borrows
+the whole key of an earlier one in the same compile. No user code has run between the two, torch's
 global state and the ties between the inputs are compared, and stock's key is equal but for the
 indices. Between compiles, a key is shared only where stock would share it.
 """
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _MODULE = "torch._functorch._aot_autograd.autograd_cache"
 _INDEX = re.compile(r"\b(kernel_idx|constant_args_idx) = \d+")
 _REDUCER = "_reduce_graph_module_for_cache_key"  # in later releases
-_ATTRIBUTE = "_inductor_dedup_pieces"
+_ATTRIBUTE = "_inductor_dedup_fragments"
 _NESTED = "_inductor_dedup_nested"
 _FakeTensor = find("torch._subclasses:FakeTensor")
 
@@ -78,20 +78,20 @@ def _without_indices(reduced: Any) -> Any:
 
 
 def _can_share(gm: GraphModule) -> bool:
-    """Nothing but its index tells a unique kernel from another."""
+    """Whether ``gm`` may borrow a key. Only its index tells one unique kernel from another."""
     kernels = set(launched_kernels(gm))
     unique = (source_of(jit_function(kernel)).unique_because for kernel in kernels)
     return bool(kernels) and not any(unique) and _is_inference(gm)
 
 
 def attach(context: Context, patches: Patches) -> None:
-    """The ``aot_key`` stage: give a piece the key of an identical, earlier one."""
+    """The ``aot_key`` stage: give a fragment the key of an identical, earlier one."""
     tracing = find("torch._guards:TracingContext.try_get")
     global_state = find("torch:_C._dynamo.guards.GlobalStateGuard")
     details_type = find(f"{_MODULE}:AOTAutogradCacheDetails")
 
     def new_context(original: Stock, traced: TracingContext, /, *args: Any, **kwargs: Any) -> None:
-        # `standalone_compile` opens a context of its own for each piece, inside the compile's.
+        # `standalone_compile` opens a context of its own for each fragment, inside the compile's.
         original(traced, *args, **kwargs)
         setattr(traced, _ATTRIBUTE, getattr(tracing(), _ATTRIBUTE, {}))
         setattr(traced, _NESTED, tracing() is not None)

@@ -25,7 +25,7 @@ def mend_redis(context: Context, patches: Patches) -> None:
 
 
 def _replace_backend(context: Context, patches: Patches) -> None:
-    """By its variable, which compile workers and other children inherit."""
+    """Name our backend in Triton's variable, which workers and other children inherit."""
     ours = "inductor_dedup.mends.triton_redis:Backend"
     if os.environ.get(_BACKEND, "").strip() not in (_STOCK_BACKEND, ours):
         return
@@ -38,7 +38,9 @@ def _replace_backend(context: Context, patches: Patches) -> None:
 
 
 def move_to_tree(context: Context, patches: Patches) -> Callable[[], AbstractContextManager[Any]]:
-    """Returns the ``with`` block to put around each compile, which keeps ``clean`` away.
+    """Point Inductor's and Triton's caches into ``cache_dir``.
+
+    Returns the ``with`` block to put around each compile, which keeps ``clean`` away.
 
     Without ``cache_dir``, or if it cannot be written to, nothing moves.
     """

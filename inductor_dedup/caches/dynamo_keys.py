@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 _PACKAGE = "torch._dynamo.package:CompilePackage"
+# The flag in a `torch.compile`'s `options=`, for when Dynamo makes that function's key.
 _flag: contextvars.ContextVar[bool | None] = contextvars.ContextVar("flag", default=None)
 
 

@@ -29,6 +29,7 @@ from . import dynamo_keys
 from .key_parts import key_of, never_a_hit
 
 _ATTRIBUTE = "inductor_dedup"  # of a key's details, and of an entry
+# True inside a compile, for when Inductor finds a graph in its cache.
 _checking_hits = contextvars.ContextVar("checking_hits", default=False)
 
 BehindOps = Callable[[object, GraphModule], list[str] | None]
@@ -82,12 +83,12 @@ class Keys:
         )
 
     def _of_frames(self) -> str:
-        """For a cache of whole frames, which also holds what Dynamo made of each launch."""
+        """Our share of the key for a whole frame, which holds what Dynamo made of each launch."""
         tracing_stages = sorted(self._context.active & {"launches", "hazards"})
         return key_of("a frame", plug_in=self._of_installation(), tracing_stages=tracing_stages)
 
     def _of_graph(self, details: object, gm: GraphModule) -> str | None:
-        """None if the graph compiles to stock's code."""
+        """Our share of a graph's key. None if the graph compiles to stock's code."""
         settings = self._context.settings
         launched = kernel_facts(graphs.launched_kernels(gm))
         inside_ops = kernel_facts(graphs.kernels_inside_ops(gm), authored=True)

@@ -41,6 +41,7 @@ _AS_CODE = "emit_triton_kernel_definition"
 _AS_STRING = "define_kernel"
 _ATTRIBUTE = "_inductor_dedup_module"
 
+# What Inductor's node has just told it, and what it does not pass on to the definition.
 _node: contextvars.ContextVar[Any] = contextvars.ContextVar(
     "node", default=(None, None, frozenset(), frozenset())
 )

@@ -37,7 +37,9 @@ def eager_tuning_key(
     authors_key: Collection[str],
     arguments: Mapping[str, Any],
 ) -> TuningKey | None:
-    """None if the kernel, a config or an argument that counts cannot be described.
+    """The key that an eager launch's winner is recorded under.
+
+    None if the kernel, a config or an argument that counts cannot be described.
 
     Args:
         configs: the values of each config, by its identity.

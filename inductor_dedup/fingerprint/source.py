@@ -56,7 +56,10 @@ def dotted_names(node: ast.AST) -> Iterator[tuple[str, ...]]:
 
 @functools.lru_cache(maxsize=1024)
 def _names_in(text: str) -> _Names:
-    """Safe to memoise: it reads the text alone, and the names' values are looked up each time."""
+    """The names that a function's text reads and assigns.
+
+    Safe to memoise: it reads the text alone, and the names' values are looked up each time.
+    """
     function = ast.parse(text).body[0]
     assert isinstance(function, ast.FunctionDef)
     parameters = {n.arg for n in ast.walk(function.args) if isinstance(n, ast.arg)}

@@ -19,18 +19,20 @@ from typing import Any
 import torch
 from torch.autograd.function import FunctionCtx
 
-from ..support.patching import find
+from ..support.patching import Stock, exists, find
 from ..support.tensors import certainly
 from . import tracing
 from .finding.descriptions import layout_of
 from .folding import Piece
 from .reasons import Reason, Refusal, UnshareableError
-from .routines import Routines, Symbols, Values, make_routines, replay
+from .routines import MAY_CHANGE, Routines, Symbols, Values, make_routines, replay
 
 ALIGNMENT = 16  # bytes; Inductor assumes it of a subgraph's inputs
 
 # Gives an object that functionalisation replaces whenever the tensor's memory is written.
 _contents = find("torch._functorch._aot_autograd.functional_utils:from_fun")
+_PROXIES = "torch.fx.experimental.proxy_tensor:_get_proxies"  # it came with `MAY_CHANGE`
+_proxies_of: Stock = find(_PROXIES) if exists(_PROXIES) else lambda tensor: []
 _current_transform = find("torch._C:_functorch.peek_interpreter_stack")
 _saved_tensor_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks")
 _attention_backends = find("torch.nn.attention:_cur_sdpa_kernel_backends")
@@ -54,6 +56,10 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
         routines = occasion.routines
         results = routines.forward.call(occasion.known, occasion.symbols)
         ctx.occasion = occasion
+        for node in routines.saved:
+            if node.meta.get(MAY_CHANGE):
+                for proxy in _proxies_of(occasion.known[node]):
+                    proxy.node.meta[MAY_CHANGE] = True
         tensors = [each for each in (*args, *results) if isinstance(each, torch.Tensor)]
         ctx.watched = [(tensor, _contents(tensor)) for tensor in tensors]
         pairs = zip(results, routines.differentiable, strict=True)
@@ -78,6 +84,7 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
             if not routines.saves_the_same(occasion.routines):
                 raise Reason.SAVES_OTHERS.error()
 
+        _check_offsets(routines, (*saved, *gradients))
         assert routines.backward is not None
         known = dict(zip(routines.backward_arguments, (*saved, *gradients), strict=True))
         return None, *routines.backward.call(known, occasion.symbols)
@@ -87,6 +94,13 @@ def _check_alignment(values: Sequence[object]) -> None:
     for tensor in (each for each in values if isinstance(each, torch.Tensor)):
         if not certainly(tensor.storage_offset() * tensor.element_size() % ALIGNMENT == 0):
             raise Reason.UNALIGNED.error()
+
+
+def _check_offsets(routines: Routines, values: Sequence[object]) -> None:
+    """A call may yet be written out, and its offsets would then count from the real storage."""
+    tensors = (each for each in values if isinstance(each, torch.Tensor))
+    if routines.counts_offsets and not all(certainly(t.storage_offset() == 0) for t in tensors):
+        raise Reason.ADDRESSES.error()
 
 
 def _circumstances(args: Sequence[object]) -> Hashable:
@@ -130,6 +144,7 @@ class Caller:
             try:
                 key = id(piece), _circumstances(args)
                 routines = self._routines(key, piece, args)
+                _check_offsets(routines, args)
             except UnshareableError as error:
                 self.refusals[error.refusal] += 1
                 return piece.run(*args)

@@ -30,6 +30,8 @@ def _draws_random_numbers(node: Node) -> bool:
 
 def _check_op(node: Node) -> None:
     roles.check_op(node.target)
+    if node.target._schema.is_mutable:  # all that is left of a write is the copy into an input
+        raise Reason.WRITES_INPUT.error()
     if "convolution" in node.target.name():
         raise Reason.CONVOLUTION.error()
     if _draws_random_numbers(node):
@@ -44,7 +46,7 @@ def _check_higher_order_op(node: Node) -> None:
 
 
 def _device_of(node: Node) -> torch.device | None:
-    """None for a node that does no work on one."""
+    """The device that a node works on, or None if it does no work on one."""
     tensors = roles.tensors_of(node)
     if len(tensors) != 1 or not node.users:
         return None
@@ -54,7 +56,7 @@ def _device_of(node: Node) -> torch.device | None:
 
 
 def check(gm: GraphModule) -> None:
-    """Raises ``UnshareableError``."""
+    """Raise ``UnshareableError`` unless this ATen graph can be a shared subgraph."""
     ops = []
     for node in gm.graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload):

@@ -79,7 +79,7 @@ class _Use(NamedTuple):
 
 
 def _is_needless_copy(node: Node) -> bool:
-    """Inductor drops a clone that keeps its operand's layout."""
+    """Whether this is a clone that keeps its operand's layout, which Inductor drops."""
     if node.target is not aten.clone.default:
         return False
     return same_layout(node.meta["val"], node.all_input_nodes[0].meta["val"])
@@ -160,7 +160,10 @@ def _reads_only_row_major(maker: Node) -> bool:
 
 
 def _changes_layout(maker: Node, readers: list[_Use], is_cut: bool) -> bool:
-    """``is_cut`` is False for a tensor that leaves its routine only to be saved, as in stock."""
+    """Whether a library would get other strides for a tensor than it does from stock.
+
+    ``is_cut`` is False for a tensor that leaves its routine only to be saved, as in stock.
+    """
     tensor = maker.meta["val"]
     is_generated = _takes(maker) is _Takes.NOTHING
     libraries = [use for use in readers if _takes(use.node) in (_Takes.ANY, _Takes.ORDER)]

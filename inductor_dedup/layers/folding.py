@@ -69,7 +69,7 @@ def _is_static(node: Node) -> bool:
 
 
 def _inputs(steps: Steps, occurrence: Occurrence) -> list[Node]:
-    """With all of the graph's symbolic sizes, from which Inductor works out the rest."""
+    """What a call is given: its tensors, and the symbols that Inductor computes sizes from."""
     return list(dict.fromkeys((*occurrence.inputs, *steps.symbols.values())))
 
 

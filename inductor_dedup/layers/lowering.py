@@ -46,6 +46,7 @@ _lowering = contextvars.ContextVar("lowering", default=False)
 
 def lower(context: Context, original: Stock, gm: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
     """Have Inductor compile a graph with its calls or, if that fails, with them written out."""
+    subgraphs.write_out_marked(gm)
     if not subgraphs.calls_in(gm.graph):
         return original(gm, *args, **kwargs)
     spare = subgraphs.copy_of(gm)
@@ -61,7 +62,10 @@ def lower(context: Context, original: Stock, gm: GraphModule, /, *args: Any, **k
 
 
 def _propagate(original: Stock, propagator: FakeTensorProp, node: Node) -> Any:
-    """Stock would run a subgraph with the strides of its first call, not those it was made for."""
+    """Give a subgraph's nodes the layouts that it was traced for.
+
+    Stock would run a subgraph with the strides of its first call, not those it was made for.
+    """
     if is_call(node) and node.args[1] not in propagator.seen_subgraphs:
         propagator.seen_subgraphs.add(node.args[1])
         subgraph = getattr(propagator.module, node.args[1])
@@ -73,14 +77,17 @@ def _propagate(original: Stock, propagator: FakeTensorProp, node: Node) -> Any:
 def _follows_operands(
     original: Stock, updater: object, node: Node, *args: Any, **kwargs: Any
 ) -> Any:
-    """From torch 2.12, its passes would do the same again."""
+    """Keep the passes of torch 2.12 and later from giving a subgraph one call's strides."""
     return not is_call(node) and original(updater, node, *args, **kwargs)
 
 
 def _fake_call(
     original: Stock, op: object, subgraph: GraphModule, name: str, *operands: Any
 ) -> Any:
-    """Stock would run the whole subgraph at each call, only to learn its outputs' layouts."""
+    """Answer a call on fake tensors from the subgraph's recorded outputs.
+
+    Stock would run the whole subgraph at each call, only to learn its outputs' layouts.
+    """
     if not (is_ours(name) and _lowering.get()):
         return original(op, subgraph, name, *operands)
     return tuple(blank_like(node.meta["val"]) for node in subgraph.graph.output_node().args[0])
@@ -94,7 +101,10 @@ def _make_subgraph(original: Stock, *args: Any, **kwargs: Any) -> SubgraphLoweri
 
 
 def _aligned(operand: IRNode) -> IRNode:
-    """A subgraph assumes aligned inputs, but Inductor may have placed one inside a ``cat``."""
+    """An operand, copied if Inductor has placed it where a subgraph would misread it.
+
+    A subgraph assumes aligned inputs, but Inductor may have placed one inside a ``cat``.
+    """
     if not _has_storage(operand):
         return operand
     layout = _storage_and_layout(operand, freeze=False)[0].data.get_layout()
@@ -104,7 +114,7 @@ def _aligned(operand: IRNode) -> IRNode:
 
 @contextlib.contextmanager
 def _without_origins() -> Iterator[None]:
-    """Or the subgraph's kernels would be named after all that leads up to its first call."""
+    """Keep a subgraph's kernels from being named after all that leads up to its first call."""
     origins = _IRNode._current_origins
     _IRNode._current_origins = type(origins)()
     try:
@@ -139,7 +149,7 @@ def _lower_call(original: Stock, subgraph: Subgraph, *operands: IRNode) -> Any:
 
 
 def _define(original: Stock, wrapper: PythonWrapperCodegen, subgraph: Subgraph) -> None:
-    """Each partition has a wrapper of its own, which would define the function again."""
+    """Define a subgraph's function once for the module, and not once for each partition."""
     if not is_ours(subgraph.name):
         original(wrapper, subgraph)
         return
@@ -151,7 +161,7 @@ def _define(original: Stock, wrapper: PythonWrapperCodegen, subgraph: Subgraph) 
 
 
 def _assert_sizes(original: Stock, wrapper: PythonWrapperCodegen) -> None:
-    """The caller has checked the sizes of a routine's inputs, or has made them."""
+    """Leave out a routine's size checks, since its caller has checked or made its inputs."""
     if not is_ours(wrapper.subgraph_name):
         original(wrapper)
 

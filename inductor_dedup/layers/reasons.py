@@ -77,7 +77,7 @@ class Reason(enum.Enum):
     )
     WRITES_INPUT = (
         "it writes one of its inputs",
-        "A layer is shared if it updates no buffer, as a batch norm does in training.",
+        "A layer is shared if neither of its passes writes a tensor that it was given.",
     )
 
     # The whole graph is compiled as stock compiles it.

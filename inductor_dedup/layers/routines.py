@@ -32,6 +32,9 @@ Values = dict[Node, Any]
 Symbols = Mapping[sympy.Expr, torch.SymInt]
 """The same for the symbolic sizes."""
 
+MAY_CHANGE = "saved_tensor_with_no_vc_check"
+"""Torch's mark on a tensor kept as ``ctx.name``, which may be written before the backward pass."""
+
 ROUTINES: weakref.WeakValueDictionary[int, Routine] = weakref.WeakValueDictionary()  # by id
 
 
@@ -117,13 +120,19 @@ class Routine:
 
         results = []
         for index, node in enumerate(self.results):
-            values = known
-            if node and index in self.to_copy:
-                # Copying the view itself would close its gaps, and so change its strides.
-                base = base_of(node)
-                values = {base: replay(base, known, symbols).clone()}
-            results.append(node and replay(node, values, symbols))
+            compute = _copy_of if index in self.to_copy else replay
+            results.append(node and compute(node, known, symbols))
         return results
+
+
+def _copy_of(result: Node, known: Values, symbols: Symbols) -> Any:
+    """A result in memory of its own, with its strides. A plain copy would close its gaps."""
+    base = base_of(result)
+    if is_dense(base.meta["val"]):
+        return replay(result, {base: replay(base, known, symbols).clone()}, symbols)
+    value = replay(result, known, symbols)
+    # No copy that a pass has dropped had gaps, so a result with gaps is a view in stock too.
+    return value.clone() if is_dense(result.meta["val"]) else value
 
 
 def _choose_outputs(
@@ -208,6 +217,9 @@ def _save_bases(traced: Traced, sizes: list[Node]) -> tuple[list[Node], GraphMod
         raise RuntimeError("a layer's backward pass takes more than tensors and sizes")
 
     bases = list(dict.fromkeys(map(base_of, saved)))
+    for node in saved:
+        if node.meta.get(MAY_CHANGE):
+            base_of(node).meta[MAY_CHANGE] = True
     views = dict.fromkeys(view for node in saved for view in _views_up_to(node))
     read_by_views = [node for view in views for node in view.all_input_nodes]
     all_sizes = dict.fromkeys(filter(_is_size, (*sizes, *read_by_views, *inputs)))
@@ -233,6 +245,7 @@ class Routines:
     hoisted: list[Node]  # inputs of the forward routine that the caller computes once for all calls
     differentiable: list[bool]  # for each result
     saved: list[Node]
+    counts_offsets: bool  # it takes views by their place in a storage, which it takes to start at 0
     backward: Routine | None = None
     backward_arguments: Sequence[Node] = ()
     gradients: Hashable = ()  # the layouts that the backward routine takes them in
@@ -257,16 +270,26 @@ def _outline(routines: Routines) -> Hashable:
     return tuple(map(line, nodes)), tuple(places[node] for node in routines.saved)
 
 
+def _counts_offsets(traced: Traced) -> bool:
+    graphs = (gm.graph for gm in (traced.forward, traced.backward) if gm)
+    targets = (str(node.target) for graph in graphs for node in graph.nodes)
+    return any("as_strided" in name or "auto_functionalized" in name for name in targets)
+
+
 def make_routines(traced: Traced, common: frozenset[int]) -> Routines:
-    """``common`` has the positions of the inputs that are one tensor in every call."""
+    """Turn a piece's graphs into the routines that are compiled for it.
+
+    ``common`` has the positions of the inputs that are one tensor in every call.
+    """
     arguments = traced.forward.graph.find_nodes(op="placeholder")
     results = traced.forward.graph.output_node().args[0][: len(traced.differentiable)]
     if not all(is_dense(node.meta["val"]) for node in results):
         raise Reason.GAPS.error()
     hoisted = _common_work(traced.forward, common)
+    counts_offsets = _counts_offsets(traced)
     if not traced.backward:
         forward = _routine(traced.forward, results, (), hoisted)
-        return Routines(arguments, forward, hoisted, traced.differentiable, saved=[])
+        return Routines(arguments, forward, hoisted, traced.differentiable, [], counts_offsets)
 
     saved, gm = _save_bases(traced, list(filter(_is_size, arguments)))
     return Routines(
@@ -275,6 +298,7 @@ def make_routines(traced: Traced, common: frozenset[int]) -> Routines:
         hoisted=hoisted,
         differentiable=traced.differentiable,
         saved=saved,
+        counts_offsets=counts_offsets,
         backward=_routine(gm, gm.graph.output_node().args[0]),
         backward_arguments=list(filter(is_tensor, gm.graph.find_nodes(op="placeholder"))),
         gradients=traced.gradients,

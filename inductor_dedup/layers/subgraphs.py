@@ -12,6 +12,7 @@ from . import passes
 from .routines import ROUTINES, Routine, routine_op
 
 _PREFIX = "repeated_layer_"
+_TO_WRITE_OUT = "inductor_dedup_write_out"  # in a call's `meta`
 _invoke_subgraph = torch.ops.higher_order.invoke_subgraph
 
 
@@ -58,9 +59,12 @@ def _subgraph_for(routine: Routine) -> GraphModule:
 
 
 def call_routines(gm: GraphModule, written_out: Container[Node]) -> None:
-    """Replace each op that stands for a routine by a call of it, or else by its nodes."""
+    """Replace each op that stands for a routine by a call of it.
+
+    The calls in ``written_out`` are only marked for now. AOTAutograd has yet to see which results
+    share memory, and it reads that from the fake tensors of the calls.
+    """
     names: dict[Routine, str] = {}
-    to_write_out = []
     for node in routine_calls(gm):
         routine = routine_of(node)
         if routine not in names:
@@ -74,12 +78,17 @@ def call_routines(gm: GraphModule, written_out: Container[Node]) -> None:
         expected = (None, None, *(each.meta["val"] for each in routine.inputs))
         call.meta = {**node.meta, "val": tuple(node.meta["val"])}
         call.meta["eager_input_vals"] = (expected, {})
-        if node in written_out:
-            to_write_out.append(call)
+        call.meta[_TO_WRITE_OUT] = node in written_out
         node.replace_all_uses_with(call)
         gm.graph.erase_node(node)
     if names:
-        write_out(gm, to_write_out)
+        gm.recompile()
+
+
+def write_out_marked(gm: GraphModule) -> None:
+    """Replace the calls that ``call_routines`` has marked by the nodes of their subgraphs."""
+    if marked := [call for call in calls_in(gm.graph) if call.meta.get(_TO_WRITE_OUT)]:
+        write_out(gm, marked)
 
 
 def write_out(gm: GraphModule, calls: list[Node]) -> None:

@@ -84,6 +84,14 @@ def autocasting(state: Autocast) -> Iterator[None]:
         apply(before)
 
 
+class _Computed(torch.autograd.Function):  # type: ignore[misc]
+    """Makes a blank tensor that is no leaf, since autograd lets nothing write to a leaf."""
+
+    @staticmethod
+    def forward(ctx: object, leaf: torch.Tensor) -> torch.Tensor:
+        return blank_like(leaf)
+
+
 class _Forward(torch.nn.Module):  # type: ignore[misc]
     """The piece, under the autocast state of its call. Its backward pass runs under the graph's."""
 
@@ -141,8 +149,8 @@ def trace(
         if not isinstance(arg, torch.Tensor):
             return arg
         with fake_mode:
-            made = blank_like(arg)
-        return made.requires_grad_(arg.requires_grad and torch.is_grad_enabled())
+            made = blank_like(arg).requires_grad_(arg.requires_grad and torch.is_grad_enabled())
+            return made if arg.is_leaf else _Computed.apply(made)
 
     with contextlib.ExitStack() as stack:
         for leave in _LEAVING_THE_OUTER_TRACE:
@@ -181,7 +189,7 @@ def _refuse_written_inputs(
 def _trace_joint(
     original: Stock, *args: Any, fw_metadata: ViewAndMutationMeta, **kwargs: Any
 ) -> Any:
-    """It would make the gradients contiguous, and the ops behind them would see that."""
+    """Trace a piece's backward pass for its real gradients. Stock would make them contiguous."""
     if module := _tracing.get():
         with _current_fake_mode():
             fw_metadata.traced_tangents = list(map(blank_like, module.gradients or ()))
@@ -189,7 +197,10 @@ def _trace_joint(
 
 
 def _recomputes_random_ops(original: Stock, *args: Any, **kwargs: Any) -> bool:
-    """It counts attention as random even without dropout. ``checks`` has seen that it is not."""
+    """Say that a piece recomputes no random op, as ``checks`` has seen.
+
+    The partitioner counts attention as random, even without dropout.
+    """
     return _tracing.get() is None and bool(original(*args, **kwargs))
 
 

@@ -56,12 +56,16 @@ find(f"{HEURISTICS}:ASTSource")
 _inductor_settings = find("torch._inductor.config:")
 _LAUNCH = find("torch._higher_order_ops.triton_kernel_wrap:TritonKernelWrapperMutation.__call__")
 _STOCK_PASSES_KEYWORDS = "launch_kwargs" in inspect.signature(_LAUNCH).parameters
+# Whether the call site that Inductor is defining has options, for when it asks for its text.
 _has_marked_values = contextvars.ContextVar("has_marked_values", default=False)
 
 
 @functools.cache
 def _defaults_for(target: GPUTarget) -> dict[str, Any]:
-    """Safe to memoise: the names are fixed, and a default only decides what is left to eager."""
+    """Triton's compiler options for a GPU, with their defaults.
+
+    Safe to memoise: the names are fixed, and a default only decides what is left to eager.
+    """
     # Inductor has a way of its own for the options of other backends.
     return vars(make_backend(target).parse_options({})) if target.backend == "cuda" else {}
 
@@ -72,7 +76,7 @@ def _defaults() -> dict[str, Any]:
 
 
 def _hashable(value: object) -> Any:
-    """Inductor hashes a config's values, and Triton takes ``extern_libs`` as pairs too."""
+    """An option's value as Inductor can hash it. Triton takes ``extern_libs`` as pairs too."""
     if isinstance(value, Mapping):
         return tuple(value.items())
     return tuple(value) if isinstance(value, list) else value

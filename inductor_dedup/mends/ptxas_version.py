@@ -20,6 +20,7 @@ from ..support.scoping import scoped
 
 _VERSION = "triton.backends.nvidia.compiler:get_ptxas_version"
 _SWITCH = "torch._inductor.async_compile:_set_triton_ptxas_path"
+# True while a user kernel is hashed. Triton's compile lies between this and `get_version`.
 _applies = contextvars.ContextVar("applies", default=False)
 
 

@@ -71,7 +71,7 @@ def failed_analysis(kernel: str) -> str:
 
 
 def retuning(kernel: str, problems: Sequence[Mapping[str, Any]], *, eager: bool) -> str | None:
-    """Given the scalars that each tuning of a kernel was for."""
+    """Advice for a kernel that is tuned over and over. ``problems`` has each tuning's scalars."""
     values = {name: {str(each.get(name)) for each in problems} for name in problems[0]}
     name = max(values, key=lambda name: len(values[name]), default=None)
     if name is None or len(values[name]) < RETUNED:

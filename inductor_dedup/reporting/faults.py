@@ -60,7 +60,10 @@ class Faults:
 
     @contextlib.contextmanager
     def catching(self, stage: str) -> Iterator[None]:
-        """For our own code only: what stock raises must reach the user."""
+        """Turn an error in the block into a fallback of ``stage``.
+
+        For our own code only: what stock raises must reach the user.
+        """
         try:
             yield
         except Exception as error:

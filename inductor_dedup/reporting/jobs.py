@@ -27,7 +27,7 @@ def _file_name(pid: int) -> str:
 
 
 def _rank() -> int | None:
-    """As last seen, because a program may destroy its process group before it ends."""
+    """The rank as last seen, because a program may destroy its process group before it ends."""
     from ..support import machine
 
     if (rank := machine.rank()) is not None:

@@ -126,7 +126,7 @@ def _notes(data: Data, kernels: list[Data]) -> Iterator[str]:
     yield from _outside_inductor(kernels)
     yield from data["advice"].values()
     yield from (f"{stage} fell back to stock: {why}" for stage, why in data["fallbacks"].items())
-    yield from (f"{name} may be miscompiled: {why}" for name, why in data["hazards"].items())
+    yield from (f"{name} was left to eager: {why}" for name, why in data["hazards"].items())
     if not data["stages"]:
         yield "inductor_dedup is not installed."
     elif off := [stage for stage, state in data["stages"].items() if state == "off"]:

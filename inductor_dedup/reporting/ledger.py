@@ -147,7 +147,7 @@ class Ledger:
             self._fallbacks.setdefault(stage, why)
 
     def hazard(self, kernel: str, cause: str) -> None:
-        """Note a kernel that may be miscompiled."""
+        """Note a kernel that was left to eager, because a graph could get it wrong."""
         with self._lock:
             self.changes += kernel not in self._hazards
             self._hazards.setdefault(kernel, cause)

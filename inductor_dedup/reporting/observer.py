@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# True inside Inductor's compile, which loads kernels and so calls back here.
 _compiling = contextvars.ContextVar("compiling", default=False)
 
 

@@ -31,6 +31,7 @@ class _Task:
     bar: Any = None
 
 
+# The task that `advance` counts for. Torch's loop over the configs lies between the two.
 _current: contextvars.ContextVar[_Task | None] = contextvars.ContextVar("task", default=None)
 
 

@@ -90,7 +90,7 @@ class Report:
     cold_start: dict[str, float] = field(default_factory=dict)  # seconds by part, which add up
     avoided: dict[str, int] = field(default_factory=dict)  # counts of work that was not needed
     advice: dict[str, str] = field(default_factory=dict)  # by topic
-    hazards: dict[str, str] = field(default_factory=dict)  # kernel: why it may be miscompiled
+    hazards: dict[str, str] = field(default_factory=dict)  # kernel: why it was left to eager
     layers: dict[str, int] = field(default_factory=dict)  # pieces "found", and "compiled"
     layers_kept_apart: dict[str, int] = field(default_factory=dict)  # by "what: why", how often
 

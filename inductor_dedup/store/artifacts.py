@@ -28,7 +28,7 @@ def of_record(tree: Tree, record: Record) -> dict[str, list[str]]:
 
 
 def by_name(tree: Tree, kernel: str) -> dict[str, list[str]]:
-    """For a kernel that was never tuned and so has no record: its files, by Triton's hash."""
+    """The files, by Triton's hash, of a kernel that was never tuned and so has no record."""
     entries = {entry.name: _files(Path(entry.path)) for entry in listing(tree.triton)}
     return {
         name: files

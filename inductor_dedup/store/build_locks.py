@@ -42,7 +42,10 @@ class BuildLock:
 def try_lock_build(
     tree: Tree, name: str, stall_seconds: float, copy_to: Path | None
 ) -> BuildLock | None:
-    """None while another process has the lock. ``copy_to`` is a rank's own Triton cache."""
+    """Take the right to build a binary. None while another process has it.
+
+    ``copy_to`` is a rank's own Triton cache, which gets the binary if another rank has built it.
+    """
     tree.mend()
     if (lock := try_lock(tree.builds, name, stall_seconds)) is None:
         return None

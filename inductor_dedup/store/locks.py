@@ -43,7 +43,7 @@ class FileLock:
         _held.discard(self)
 
     def release(self) -> None:
-        """Also shows, on this process's other locks, that it is making progress."""
+        """Let the lock go, and show on this process's other locks that it is making progress."""
         with _held_lock:
             _held.discard(self)
             others = list(_held)

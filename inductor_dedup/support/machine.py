@@ -60,7 +60,7 @@ def _ranks_by_launcher() -> int:
 
 
 def _ranks_by_vllm() -> int:
-    """Its world includes the data-parallel ranks that work together."""
+    """Ask vLLM, whose world includes the data-parallel ranks that work together."""
     state = sys.modules["vllm.distributed.parallel_state"]
     return math.ceil(int(state.get_world_group().world_size) / int(state.get_node_count()))
 

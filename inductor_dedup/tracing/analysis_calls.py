@@ -29,6 +29,7 @@ _TENSORS = (find("torch._subclasses:FakeTensor"), find("torch._inductor.ir:Tenso
 # Before torch 2.12, each scalar's value is compiled in, and can remove a branch.
 SCALARS_ARE_FOLDED = not exists(f"{_MODULE}:identify_accessed_tensors")
 ANALYSIS = f"{_MODULE}:identify_{'mutated' if SCALARS_ARE_FOLDED else 'accessed'}_tensors"
+# What torch logs from inside the analysis that is running.
 _warnings: contextvars.ContextVar[list[object]] = contextvars.ContextVar("warnings")
 
 

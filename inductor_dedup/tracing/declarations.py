@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 # Facts about objects that torch's side table keeps alive, so a reset does not clear them.
 _rebuilt: weakref.WeakKeyDictionary[Any, Declaration] = weakref.WeakKeyDictionary()
 _authored: weakref.WeakSet[Any] = weakref.WeakSet()
+# The kernel whose launch is being traced. Torch calls itself with the one that it rebuilds.
 _tracing: contextvars.ContextVar[Any] = contextvars.ContextVar("tracing", default=None)
 
 

@@ -143,7 +143,10 @@ class Grids:
         return traced
 
     def _print(self, original: Stock, *args: Any, **kwargs: Any) -> Any:
-        """Safe to memoise: a whole number's text depends only on the printer and the value."""
+        """Print each whole number once.
+
+        Safe to memoise: a whole number's text depends only on the printer and the value.
+        """
         if len(args) != 1 or kwargs or not (isinstance(args[0], sympy.Integer) and self._enabled()):
             return original(*args, **kwargs)
         if (text := self._printed.get(key := (original, args[0].p))) is None:

@@ -128,7 +128,10 @@ class Site:
         return _fields(self._scalars(sizes=rule == "size"))
 
     def problem(self, rule: str) -> Fields:
-        """The same between graphs. Raises ``IndescribableError`` for a size with no hint."""
+        """The arguments that must agree for sites of two graphs to share a tuning.
+
+        Raises ``IndescribableError`` for a size with no hint.
+        """
         sizes = rule == "size" or self.declaration.key is None
         fields = [(name, _hinted(value)) for name, value in self._scalars(sizes=sizes)]
         for name, tensor in sorted(self._tensors.items()):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 
 _BENCHMARK = "torch._inductor.runtime.benchmarking:benchmarker.benchmark_gpu"
+# The milliseconds for one timing, which Inductor's `bench` has no parameter for.
 _length: contextvars.ContextVar[int | None] = contextvars.ContextVar("length", default=None)
 
 
@@ -54,7 +55,7 @@ class FirstLaunch:
 
     @property
     def scalars(self) -> dict[str, str]:
-        """Those that it is tuned for."""
+        """The scalar arguments that this launch is tuned for."""
         return scalars_of((text_edits.tuning_of(self.meta) or {}).get("problem"))
 
     @property

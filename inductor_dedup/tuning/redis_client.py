@@ -25,13 +25,13 @@ class RedisClient:
             client.set = functools.partial(client.set, nx=True)
 
     def _check(self) -> None:
-        """Inductor drops its client, in silence, when it cannot connect."""
+        """Raise if Redis is out of reach. Inductor only drops its client, in silence."""
         for cache in (self._cache, self._exclusive):
             if getattr(cache.backend, "_redis", True) is None:
                 raise ConnectionError("Redis cannot be reached")
 
     def get(self, name: str) -> Any:
-        """None if there is no such value. Raises ``ValueError`` if it is not JSON."""
+        """The value of that name, or None. Raises ``ValueError`` if it is not JSON."""
         value = self._cache.get(name)
         self._check()
         return value

@@ -139,7 +139,10 @@ class Winners:
         return list(dict.fromkeys(record.winner for record in records[:2]))
 
     def _records_by_kernel(self) -> dict[str, list[Record]]:
-        """Read once. Safe to memoise: a record that is missed only gives a search a worse start."""
+        """The store's records by kernel name, read once.
+
+        Safe to memoise: a record that is missed only gives a search a worse start.
+        """
         tree = self._store.tree
         if (found := self._by_kernel.get(tree)) is None:
             self._by_kernel.put(tree, found := {})

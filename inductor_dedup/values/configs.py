@@ -20,7 +20,7 @@ def from_texts(pairs: Iterable[tuple[str, str]]) -> Fields:
 
 
 def config_fields(config: Mapping[str, Any]) -> Fields:
-    """The same from its values. Inductor emits their ``repr``, so that is all that counts."""
+    """A config's identity from its values. Inductor emits their ``repr``, so only that counts."""
     return from_texts((name, repr(value)) for name, value in config.items())
 
 

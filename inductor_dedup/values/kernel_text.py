@@ -31,7 +31,7 @@ class KernelText:
 
     @classmethod
     def parse(cls, entry: str, source: str, target: BuildTarget | None = None) -> KernelText | None:
-        """None if ``source`` is one of Inductor's own kernels."""
+        """Read a module's text. None if it is one of Inductor's own kernels."""
         if (configs := text_edits.configs_of(source)) is None:
             return None
         return cls(entry, source, configs, text_edits.tuning_of(source), target)

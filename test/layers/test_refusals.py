@@ -163,7 +163,7 @@ def two_names(x):
 
 picky = custom_op("picky", torch.clone)
 picky.register_autograd(
-    lambda ctx, grad: grad if grad.is_contiguous() else grad + 0 * ctx.saved_tensors[0],
+    lambda ctx, grad: grad if grad.is_contiguous() else grad + 1e-9 * ctx.saved_tensors[0],
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 

@@ -1,5 +1,6 @@
 """Kernels that write views, aliases and tensors of which a copy was taken."""
 
+import contextlib
 import os
 import random
 
@@ -290,3 +291,11 @@ def test_a_whole_tensor_gets_stocks_code(installed, device):
     start_cold()
     stock = check(program, lambda: [grid(device)], options={FLAG: False})
     assert stable(ours.modules[0]) == stable(stock.modules[0])
+
+
+@pytest.mark.parametrize("mended", [True, False])
+def test_removing_dead_code_leaves_a_branchs_launch(device, mended):
+    inductor_dedup.install(strict=True, disable=() if mended else "views")
+    lost = pytest.raises(AssertionError, match="not close")
+    with torch._inductor.config.patch(dce=True), contextlib.nullcontext() if mended else lost:
+        check(in_a_branch, lambda: [grid(device)])

@@ -76,10 +76,10 @@ def test_vllms_ways_give_stocks_numbers_for_any_token_count(way, definitions, de
     assert seen.modules[0].count("def partition_") == (2 if way == "graph" else 0)
 
 
-@pytest.mark.parametrize(("disable", "pieces"), [((), 4), ("aot_key", 5)])
-def test_identical_pieces_are_compiled_once(disable, pieces, device):
+@pytest.mark.parametrize(("disable", "fragments"), [((), 4), ("aot_key", 5)])
+def test_identical_fragments_are_compiled_once(disable, fragments, device):
     inductor_dedup.install(strict=True, disable=disable)
-    assert len(serve("split", 4, device)[0].modules) == pieces
+    assert len(serve("split", 4, device)[0].modules) == fragments
 
 
 def test_ten_times_the_layers_is_no_more_kernel_work(device, installed, tmp_path, monkeypatch):

@@ -79,7 +79,7 @@ class Describer:
         self._kernels: dict[int, Hashable] = {}
 
     def __call__(self, node: Node) -> Description:
-        """Raises ``UnshareableError`` for a node that no piece may hold."""
+        """Describe a node. Raises ``UnshareableError`` for one that no piece may hold."""
         self.prepare(node)
         known = self._known[node]
         if isinstance(known, Refusal):

@@ -44,7 +44,7 @@ class _Repeat(NamedTuple):
 
     @classmethod
     def among(cls, starts: list[int], length: int) -> _Repeat:
-        """With as many of these starts as leave room for each other."""
+        """The repeat that has as many of these starts as fit without overlapping."""
         kept: list[int] = []
         for start in starts:
             if not kept or start >= kept[-1] + length:

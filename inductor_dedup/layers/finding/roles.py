@@ -196,7 +196,7 @@ def check_op(op: OpOverload) -> None:
 
 
 def check_library_op(op: OpOverload) -> None:
-    """The same for an op from outside ATen, whose arguments cannot switch its randomness off."""
+    """Check an op from outside ATen, whose arguments cannot switch its randomness off."""
     if torch.Tag.nondeterministic_seeded in op.tags:
         raise Reason.RANDOM.error()
     check_op(op)

@@ -25,6 +25,7 @@ from ...context import Context
 from ...support.patching import Patches, Stock
 from ...support.scoping import scoped
 
+# The configs of the tuning whose file Triton is looking up, for when it opens its cache.
 _configs: ContextVar[Sequence[Config] | None] = ContextVar("configs", default=None)
 
 

@@ -54,7 +54,10 @@ class DoubtError(Exception):
 
 @functools.lru_cache(maxsize=256)
 def _parsed(code: types.CodeType, file: str) -> Any:
-    """Safe to memoise by these two: equal code objects may differ only in their file."""
+    """The syntax tree of a function's code.
+
+    Safe to memoise by these two: equal code objects may differ only in their file.
+    """
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
     except (OSError, SyntaxError):
@@ -91,7 +94,7 @@ class Effects:
         self._seen: set[tuple[types.FunctionType, bool]] = set()
 
     def check_function(self, function: types.FunctionType, *, is_method: bool = False) -> None:
-        """``is_method`` says that its first parameter is the kernel."""
+        """Check a function once. ``is_method`` says that its first parameter is the kernel."""
         if (function, is_method) not in self._seen:
             self._seen.add((function, is_method))
             _Function(self, function, is_method).check()

@@ -126,7 +126,7 @@ class _Run:
         return any(found is base for base in type(self._kernel).__mro__) and not skips_tuning
 
     def _sets_an_option(self, node: ast.AST) -> bool:
-        """As in ``kwargs["num_warps"] = 4`` or ``kwargs.setdefault("num_warps", 4)``."""
+        """Whether a node only sets a launch option, as ``kwargs["num_warps"] = 4`` does."""
         if isinstance(node, ast.Subscript):
             table = node.value
             key = node.slice

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from triton.runtime.jit import JITFunction
 
 
+# The tokens of the call site that Inductor is defining, for when it asks for the kernel's text.
 _constants: contextvars.ContextVar[Constants | None] = contextvars.ContextVar(
     "constants", default=None
 )

@@ -74,7 +74,7 @@ def _argument(value: object) -> str:
 
 
 def _note(node: Node, name: str, fact: str) -> None:
-    """Only strings go into the meta, which hosts copy and pickle."""
+    """Add a fact to a node's meta. Only strings go there, since hosts copy and pickle it."""
     node.meta[name] = (*node.meta.get(name, ()), fact)
 
 
@@ -132,7 +132,7 @@ class OpLaunches:
     def _launch(
         self, original: Stock, wrapper: TraceableTritonKernelWrapper, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """``wrap_triton(kernel)`` is launched. Dynamo's launches count whatever the flag says."""
+        """Note a launch of ``wrap_triton(kernel)``. Those under Dynamo count whatever the flag is."""
         with self._catch_faults():
             if (node := _current_node()) is not None:
                 _note(node, _KERNELS, _fingerprint(wrapper.kernel))
@@ -153,7 +153,7 @@ class OpLaunches:
         /,
         *rest: Any,
     ) -> Any:
-        """The same launch, after its heuristics and pruning."""
+        """Note a launch's configs and arguments, after its heuristics and pruning."""
         with self._catch_faults():
             if (node := _current_node()) is not None:
                 configs = [

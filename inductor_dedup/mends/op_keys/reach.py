@@ -66,7 +66,7 @@ class Reach:
         self._count = 0
 
     def add(self, *roots: Any) -> None:
-        """Raises ``TooLargeError``."""
+        """Collect all that these values reach. Raises ``TooLargeError``."""
         values = list(roots)
         while values:
             for value in values:  # which grows

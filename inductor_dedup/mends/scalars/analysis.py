@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, sympy.Expr)
+# The scalars to leave out of the constants, for when stock's analysis makes its `ASTSource`.
 _unknown: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("unknown", default=())
 # For the IR that was made last: each parameter's position among the tensors, or None for a scalar.
 _positions: contextvars.ContextVar[list[int | None] | None] = contextvars.ContextVar(

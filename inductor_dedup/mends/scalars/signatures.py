@@ -21,6 +21,7 @@ from ...tracing.sites import Site
 
 _IN_CPP = ("i32", "i64", "fp32")  # all that a C++ wrapper can pass
 _IN_PYTHON = (*_IN_CPP, "u32", "u64", "fp64")
+# The call site that Inductor is defining, for when it makes the signature.
 _site: contextvars.ContextVar[Site | None] = contextvars.ContextVar("site", default=None)
 
 

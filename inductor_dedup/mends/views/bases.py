@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _FUNCTIONAL = "torch._subclasses.functional_tensor"
 _FunctionalTensor = find(f"{_FUNCTIONAL}:FunctionalTensor")
+# What a launch writes, for when stock's functionalization asks again of the rewritten one.
 _written: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("written", default=None)
 
 

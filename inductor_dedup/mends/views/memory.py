@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
 
 def place_of(tensor: torch.Tensor, number: Callable[[Any], Any] = lambda n: n) -> Place:
-    """``number`` may turn each symbolic size, stride and offset into an int."""
+    """Where a tensor lies. ``number`` may turn each symbolic size and offset into an int."""
     width = tensor.element_size()
     dimensions = zip(tensor.shape, tensor.stride(), strict=True)
     steps = [(number(size), number(stride) * width) for size, stride in dimensions]
@@ -47,7 +47,7 @@ def place_of(tensor: torch.Tensor, number: Callable[[Any], Any] = lambda n: n) -
 
 
 def may_overlap(a: Place, b: Place) -> bool:
-    """False only if two places in one storage have no byte in common.
+    """Whether two places in one storage may have a byte in common. False is certain.
 
     Comparing their ends is not enough: the column blocks of one matrix interleave, and are apart.
     With symbolic sizes, the answer adds the guards that keep it true.

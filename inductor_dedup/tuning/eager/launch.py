@@ -62,6 +62,7 @@ class _Brief:
             return benchmark(kernel_call, *args, **kwargs)
 
 
+# The length for the driver's benchmark, which the author's `do_bench` calls in between.
 _brief: ContextVar[_Brief | None] = ContextVar("brief", default=None)
 
 
@@ -85,7 +86,7 @@ class EagerTuning:
 
     @classmethod
     def of(cls, loop: Loop, authors_key_is_enough: bool, stock_bench: Stock) -> EagerTuning | None:
-        """None for a tuning that we leave alone."""
+        """The tuning that a loop is about to run, or None for one that we leave alone."""
         function = loop.autotuner.fn
         while type(function) is Heuristics:
             function = function.fn

@@ -35,12 +35,12 @@ class Loop:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """All of the launch's, by name."""
+        """The launch's arguments, by name."""
         return {**dict(zip(self.autotuner.arg_names, self.args, strict=False)), **self.kwargs}
 
     @property
     def has_tritons_bench(self) -> bool:
-        """False if a subclass times configs in its own way."""
+        """Whether configs are timed by Triton, and not by a subclass in its own way."""
         return getattr(self.autotuner._bench, "__func__", None) is Autotuner._bench
 
 
