@@ -132,7 +132,7 @@ class OpLaunches:
     def _launch(
         self, original: Stock, wrapper: TraceableTritonKernelWrapper, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Note a launch of ``wrap_triton(kernel)``. Those under Dynamo count whatever the flag is."""
+        """Note a launch of ``wrap_triton(kernel)``. Dynamo's count whatever the flag says."""
         with self._catch_faults():
             if (node := _current_node()) is not None:
                 _note(node, _KERNELS, _fingerprint(wrapper.kernel))
