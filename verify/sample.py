@@ -13,6 +13,7 @@ import os
 import tempfile
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,8 @@ def _measure(case: Case, mode: str) -> Sample:
     exact_batch = {name: _cast(tensor, torch.float32) for name, tensor in batch.items()}
     wanted = _step(exact, exact, exact_batch, autocast=False)
 
+    # Inductor pads a matmul if that wins a benchmark, so two runs of stock would differ too.
+    torch._inductor.config.force_shape_pad = True
     if (settings := MODES[mode]) is not None:
         inductor_dedup.install(strict=True, progress=False, **settings)
     if case.task == "dynamic":
@@ -62,6 +65,9 @@ def _measure(case: Case, mode: str) -> Sample:
         got = _step(torch.compile(model), model, batch, autocast=case.task == "autocast")
     # Where eager leaves an unused parameter's gradient at None, a compiled graph gives zeros.
     errors = {name: _distance(got[name], wanted.get(name, 0 * got[name])) for name in got}
+    if case.task == "checkpoint":
+        # Stock saves a tensor that it wrongly takes a kernel to write, where we recompute it.
+        calls = Counter(set(calls))
     return Sample(errors, calls, pieces=inductor_dedup.report().layers.get("found", 0))
 
 

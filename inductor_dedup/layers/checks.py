@@ -32,7 +32,7 @@ def _check_op(node: Node) -> None:
     roles.check_op(node.target)
     if node.target._schema.is_mutable:  # all that is left of a write is the copy into an input
         raise Reason.WRITES_INPUT.error()
-    if "convolution" in node.target.name():
+    if roles.is_convolution(node):
         raise Reason.CONVOLUTION.error()
     if _draws_random_numbers(node):
         raise Reason.RANDOM.error()

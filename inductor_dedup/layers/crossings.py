@@ -27,6 +27,7 @@ from torch.fx import GraphModule, Node
 from ..support.patching import find
 from ..support.tensors import certainly, same_layout
 from .finding.descriptions import layout_of
+from .finding.roles import is_convolution
 from .reasons import Reason
 from .routines import base_of, is_tensor, routine_op, viewed
 from .subgraphs import routine_calls, routine_of
@@ -213,8 +214,11 @@ def spoilt_calls(forward: GraphModule, backward: GraphModule | None) -> dict[Nod
     spoilt: dict[Node, Reason] = {}
     if not routine_calls(forward):
         return spoilt
+    graphs = list(filter(None, (forward, backward)))
+    if any(is_convolution(node) for gm in graphs for node in gm.graph.nodes):  # hidden until now
+        return {call: Reason.CONVOLUTION for gm in graphs for call in routine_calls(gm)}
     saved = _saved_tensors(forward, backward)
-    for gm in filter(None, (forward, backward)):
+    for gm in graphs:
         for maker in _makers(gm):
             readers = list(_readers(maker, saved))
             crossed = [call for use in readers for call in use.crossed]

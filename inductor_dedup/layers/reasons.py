@@ -51,7 +51,6 @@ class Reason(enum.Enum):
         "it holds a constant tensor",
         "A layer is shared if it takes its constants from buffers, not from `torch.tensor(...)`.",
     )
-    CONVOLUTION = "Inductor chooses a convolution's layout for the whole graph", None
     GAPS = (
         "a result has gaps in its memory",
         "A layer is shared if its results are dense; `contiguous()` makes them so.",
@@ -84,6 +83,10 @@ class Reason(enum.Enum):
     CHANGES_IN_PLACE = (
         "{} changes what a tensor is, in place",
         "Layers are shared if the graph uses that method's form without the underscore.",
+    )
+    CONVOLUTION = (
+        "it has a convolution, whose layout Inductor chooses by the size of the graph",
+        "Layers are shared if convolutions are compiled apart from them, or not at all.",
     )
     CUSTOM_PASS = (
         "a custom pass might match nodes on both sides of a cut",

@@ -171,6 +171,13 @@ picky.register_autograd(
 turning = in_backward("turning", lambda grad: grad.t().contiguous().t())
 
 
+def convolved(x):
+    return F.conv1d(x[:, None], x.new_ones(1, 1, 1))[:, 0]
+
+
+convolving_outside = in_backward("convolving_outside", convolved)
+
+
 def turns_the_gradient(x):
     return turning(split(picky(x)))
 
@@ -253,7 +260,16 @@ PROGRAMS = {
         Reason.CONSTANT, PIECE, lambda x: x * x.new_tensor([0.5] * WIDTH), needs_gpu=True
     ),
     "convolution": Program(
-        Reason.CONVOLUTION, PIECE, lambda x: F.conv1d(x[:, None], x[None, :1, :1])[:, 0]
+        Reason.CONVOLUTION, WHOLE, around=lambda layers, x: through(layers)(convolved(x))
+    ),
+    "convolution in backward": Program(
+        Reason.CONVOLUTION, PIECE, in_backward("convolving", convolved), train=True
+    ),
+    "convolution in backward, outside": Program(
+        Reason.CONVOLUTION,
+        PIECE,
+        around=lambda layers, x: through(layers)(split(convolving_outside(x))),
+        train=True,
     ),
     "gaps": Program(Reason.GAPS, PIECE, lambda x: split(gappy(x)).sin()),
     "saved gaps": Program(Reason.GAPS, PIECE, lambda x: gappy(x).sin(), train=True),

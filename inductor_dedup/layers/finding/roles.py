@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import operator
+import re
 from typing import Any
 
 import torch
@@ -46,6 +47,7 @@ _VIEWS = {
 _EMPTIES = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 _MATMULS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm"}
 _RANDOM = ("rand", "bernoulli", "normal", "uniform", "multinomial", "exponential", "gumbel")
+_CONVOLUTION = re.compile(r"_?conv(\dd|olution|_transpose)")
 _SCALARS = (int, torch.SymInt, torch.SymBool)
 _PURE_MODULES = ("torch", "_operator", "operator", "math", "builtins")
 
@@ -99,6 +101,11 @@ def aliased_input(node: Node) -> Node | None:
     results = set(map(memory_of, tensors_of(node)))
     inputs = node.all_input_nodes if len(results) == 1 else ()
     return next((each for each in inputs if results == set(map(memory_of, tensors_of(each)))), None)
+
+
+def is_convolution(node: Node) -> bool:
+    """Inductor weighs these against the size of the graph, to choose the layouts of all its ops."""
+    return node.op.startswith("call") and bool(_CONVOLUTION.match(name_of(node)))
 
 
 def library_op(target: object) -> OpOverload | None:

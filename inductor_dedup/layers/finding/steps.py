@@ -62,6 +62,8 @@ def _check_node(node: Node) -> None:
         raise Reason.CHANGES_IN_PLACE.error(name)
     if name in _WATCHES_GRADIENTS or "_hook" in name or "_grad_increment" in name:
         raise Reason.WATCHES_GRADIENTS.error(name)
+    if roles.is_convolution(node):
+        raise Reason.CONVOLUTION.error()
 
 
 def _symbols_of(gm: GraphModule) -> dict[sympy.Symbol, Node]:
