@@ -41,7 +41,8 @@ setup(
             "tlparse",
             "redis",
         ],
-        "test-models": ["transformers==5.17.*", "timm"],  # vLLM and SGLang pin their own
+        # vLLM and SGLang pin their own transformers.
+        "test-models": ["transformers==5.17.*", "timm", "accelerate", "peft"],
         "lint": ["ruff", "mypy", "import-linter"],
     },
 )
