@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._inductor import async_compile
 from torch._inductor.utils import clear_caches
+from triton.runtime.autotuner import Autotuner
 
 import inductor_dedup
 from inductor_dedup import testing
@@ -15,6 +16,7 @@ from inductor_dedup.cli import main
 pytest.register_assert_rewrite("processes", "stacks", "support")
 pytest_plugins = ["selection"]
 DEVICE = testing.enable()
+TRITONS_RUN = Autotuner.run
 
 
 def pytest_report_header():
@@ -44,6 +46,7 @@ def isolated(tmp_path, monkeypatch, shared_triton_cache):
         monkeypatch.delenv(name)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(shared_triton_cache))
+    monkeypatch.setattr(Autotuner, "run", TRITONS_RUN)  # importing fla puts a lock around it
     torch.compiler.reset()
     clear_caches()
     yield

@@ -73,7 +73,7 @@ def _wanted(context: Context, store: Store, outcome: Outcome) -> list[_Wanted]:
     imported = defaultdict(list)
     wanted = []
     for value in gc.get_objects():
-        if issubclass(type(value), JITFunction):
+        if issubclass(type(value), JITFunction) and value.fn:  # one from a worker has lost it
             imported[value.__name__].append(value)
     for path, record in store.all():
         try:

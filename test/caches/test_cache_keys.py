@@ -127,7 +127,7 @@ def test_dynamos_cache_keeps_our_graphs_and_stocks_apart(tmp_path):
         from inductor_dedup import testing
         device = testing.enable()
         import triton
-        from cases import blocks, launch_tuned, ramp, scale
+        from cases import blocks, ramp, scale
         from support import FLAG, restart
         from torch._dynamo.precompile_context import PrecompileContext
         from torch._dynamo.utils import counters
@@ -135,8 +135,13 @@ def test_dynamos_cache_keeps_our_graphs_and_stocks_apart(tmp_path):
         narrow = triton.autotune(blocks(64), key=[])(scale)
         wide = triton.autotune(blocks(256), key=[])(scale)
 
+        def doubled(kernel, x):  # without triton.cdiv, whose guards torch 2.11 cannot load again
+            out = torch.zeros_like(x)
+            kernel[lambda meta: (256 // meta["BLOCK"],)](x, out, 256, 2.0)
+            return out
+
         def fn(x):  # stock confuses the two kernels
-            return launch_tuned(narrow, x, 2.0) + launch_tuned(wide, x + 1, 2.0)
+            return doubled(narrow, x) + doubled(wide, x + 1)
 
         def run(**options):
             restart()

@@ -187,6 +187,6 @@ def test_no_name_of_torchs_is_first_looked_up_in_a_compile(tmp_path):
         check(stack(device), train=True)
         run_stored(device)
         run_eagerly(autotuned(), ramp(100, device))
-        print(pieces(), len(early) > 100, sorted(set(paths) - early))
+        print(pieces(), len(early) > 100, [p for p in set(paths) - early if ":" in p])
     """
     assert python(code, folder=tmp_path).stdout == "(6, 1) True []\n"

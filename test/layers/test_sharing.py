@@ -229,8 +229,12 @@ def test_a_short_stack_is_left_as_it_is(device):
     assert count(r"bend_\d\.run\(", ours) == [3]
 
 
+def normed(x):
+    return torch.nn.functional.layer_norm(x, x.shape[1:])
+
+
 def test_a_model_without_kernels_only_when_asked(device):
-    layers = stack(device, lambda _: Layer(attend, first=torch.sin))
+    layers = stack(device, lambda _: Layer(attend, first=normed))
     ours = check(layers)
     assert pieces() == (0, 0)
     inductor_dedup.install(layers="all")
@@ -271,7 +275,7 @@ def test_the_report_says_it(device):
 
 def test_a_long_chain_of_views_that_each_read_two(device):
     """Walking it afresh from every user would take 2**300 steps, and recursing would overflow."""
-    layers = stack(device)
+    layers = stack(device, depth=8)
 
     def fn(x):
         first, second = x, x + 1
@@ -281,7 +285,7 @@ def test_a_long_chain_of_views_that_each_read_two(device):
         return through(layers)(first) + second
 
     check(layers, fn=fn)
-    assert pieces() == (4, 1)
+    assert pieces() == (6, 1)
 
 
 def test_the_report_is_logged_for_a_graph_without_user_kernels(device, monkeypatch):
@@ -289,6 +293,6 @@ def test_the_report_is_logged_for_a_graph_without_user_kernels(device, monkeypat
     monkeypatch.setattr(observer.log, "isEnabledFor", lambda level: True)
     monkeypatch.setattr(observer.log, "handle", lambda record: lines.append(record.getMessage()))
     inductor_dedup.install(strict=True, layers="all")
-    check(stack(device, lambda _: Layer(attend, first=torch.sin), depth=7))
+    check(stack(device, lambda _: Layer(attend, first=normed), depth=7))
     (line,) = lines
-    assert f"Repeated layers: {pieces()[0]} pieces found, 1 compiled." in line
+    assert "Repeated layers: 6 pieces found, 1 compiled." in line

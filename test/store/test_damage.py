@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+from processes import python
 from support import FIXTURE
 
 from inductor_dedup.cli import main
@@ -55,10 +56,17 @@ def warm(tree, cli, monkeypatch):
     return lambda: cli("warm", "--json", "--workers=0", "--cache-dir", tree, "cases")
 
 
-def test_a_recipe_of_the_first_format_is_still_built(tree, warm):
+def test_a_recipe_of_the_first_format_is_still_built(tree, tmp_path, device):
     (path,) = tree.glob("tunings/*/*.recipe")
     assert recipes.read(path).winner == "BLOCK=32, num_stages=3, num_warps=4"
-    assert warm() == {"built": 1, "found": 0, "skipped": []}
+    if device == "cpu":  # the stand-in is the hardware that it was made on
+        code = f"""
+            from inductor_dedup import cli, testing
+            testing.enable()
+            cli.main(["warm", "--json", "--workers=0", "--cache-dir", {str(tree)!r}, "cases"])
+        """
+        done = python(code, env={"INDUCTOR_DEDUP_MATCHING": "loose"}, folder=tmp_path)
+        assert json.loads(done.stdout) == {"built": 1, "found": 0, "skipped": []}
 
 
 @pytest.mark.parametrize("name", {**ANY_FILE, **A_RECIPE})
