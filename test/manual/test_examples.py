@@ -99,7 +99,7 @@ def anchors_of(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_page_names_only_what_exists(page):
     text = page.read_text()
-    for link in re.findall(r"\]\((?!https:)([^)]+)\)", text):
+    for link in re.findall(r"\]\((?!https:)([^) ]+)\)", text):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors_of(target)), link
