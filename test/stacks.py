@@ -1,5 +1,8 @@
 """Stacks of small layers on real kernels, and one way to compare a compiled stack with eager."""
 
+import re
+from collections import Counter
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -113,15 +116,23 @@ def check(layers, *, train=False, rows=(4,), fn=None, tolerance=1e-4, **settings
     return seen
 
 
-def check_calls(layers, **settings):
+def as_products(calls):
+    """The calls, with each `addmm` counted as the `mm` of its last three operands."""
+    return Counter(
+        re.sub(r"addmm.out\(.*?\]\[.*?\], ", "mm.out(", call) for call in calls.elements()
+    )
+
+
+def check_calls(layers, seen_as=Counter, **settings):
     """As `check`. Libraries and user kernels must also be called as they are without sharing."""
-    with recording_calls() as ours:
-        seen = check(layers, **settings)
-    start_cold()
-    inductor_dedup.install(disable="layers")
-    with recording_calls() as whole:
-        check(layers, **settings)
-    assert differences(whole, ours) == []
+    with torch._inductor.config.patch(shape_padding=False):  # which a benchmark would decide
+        with recording_calls() as ours:
+            seen = check(layers, **settings)
+        start_cold()
+        inductor_dedup.install(disable="layers")
+        with recording_calls() as whole:
+            check(layers, **settings)
+    assert not (found := differences(seen_as(whole), seen_as(ours))), "\n".join(found)
     return seen
 
 

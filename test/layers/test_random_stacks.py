@@ -6,12 +6,13 @@ More seeds: STACKS=200 pytest test_random_stacks.py
 
 import os
 import random
+from collections import Counter
 
 import pytest
 import torch
 import torch.nn.functional as F
 from cases import split
-from stacks import WIDTH, Bend, attend, check_calls, pieces, run_bend, stack
+from stacks import WIDTH, Bend, as_products, attend, check_calls, pieces, run_bend, stack
 from torch import nn
 
 HALF = WIDTH // 2
@@ -84,7 +85,9 @@ def run(seed, device):
     settings = {"train": rng.random() < 0.5, "rows": [rng.choice([4, 4, 6])], "dynamic": None}
     # A call inside a CUDA graph's replay cannot be watched.
     mode = rng.choice([None, "reduce-overhead" if device == "cpu" else None])
-    check_calls(layers, fn=fn, tolerance=2e-3, mode=mode, **settings)
+    # Three gradients may be summed in another order, which decides whether a matmul adds one.
+    seen_as = as_products if settings["train"] else Counter
+    check_calls(layers, seen_as, fn=fn, tolerance=2e-3, mode=mode, **settings)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STACKS", 0))) or PIECES)
