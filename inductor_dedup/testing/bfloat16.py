@@ -6,6 +6,7 @@ It also truncates where a GPU rounds. With ``ml_dtypes``' type, NumPy does both 
 
 from __future__ import annotations
 
+import ctypes
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
@@ -34,6 +35,34 @@ def _convert(original: Stock, data: Any, source: tl.dtype, target: tl.dtype, rou
     return data.astype(interpreter._get_np_dtype(target))
 
 
+def _as_bits(handle: TensorHandle | None) -> TensorHandle | None:
+    if handle is None:
+        return None
+    return interpreter.TensorHandle(handle.data.view(np.uint16), tl.uint16)
+
+
+def _load(
+    original: Stock,
+    builder: InterpreterBuilder,
+    at: TensorHandle,
+    mask: TensorHandle,
+    other: TensorHandle | None,
+    *rest: Any,
+) -> TensorHandle:
+    """Move a bfloat16 as its bits, because the interpreter's C++ takes only NumPy's own types."""
+    if not at.get_element_ty().is_bf16():
+        return original(builder, at, mask, other, *rest)
+    at = interpreter.TensorHandle(at.data, tl.pointer_type(tl.uint16))
+    bits = original(builder, at, mask, _as_bits(other), *rest)
+    return interpreter.TensorHandle(bits.data.view(_BFLOAT16), tl.bfloat16)
+
+
+def _store(
+    original: Stock, builder: InterpreterBuilder, at: TensorHandle, value: TensorHandle, *rest: Any
+) -> Any:
+    return original(builder, at, _as_bits(value) if value.data.dtype == _BFLOAT16 else value, *rest)
+
+
 def _atomic(
     original: Stock,
     builder: InterpreterBuilder,
@@ -48,11 +77,9 @@ def _atomic(
         return original(builder, op, at, value, mask, *rest)
     before = np.zeros_like(value.data)
     for index in zip(*np.nonzero(mask.data), strict=True):  # one by one, as addresses may repeat
-        pointer = interpreter.TensorHandle(np.array([at.data[index]]), at.dtype)
-        held = builder.create_load(pointer, None, None, False)
-        before[index] = held.data[0]
-        held.data += value.data[index]
-        builder.create_store(pointer, held, None, None)
+        held = np.frombuffer(ctypes.c_uint16.from_address(int(at.data[index])), _BFLOAT16)
+        before[index] = held[0]
+        held += value.data[index]
     return interpreter.TensorHandle(before, tl.bfloat16)
 
 
@@ -65,5 +92,7 @@ def teach_the_interpreter() -> None:
     patches = Patches()
     patches.wrap(f"{_INTERPRETER}:_get_np_dtype", _numpy_dtype)
     patches.wrap(f"{_INTERPRETER}:_convert_float", _convert)
+    patches.wrap(f"{_INTERPRETER}:InterpreterBuilder.create_masked_load", _load)
+    patches.wrap(f"{_INTERPRETER}:InterpreterBuilder.create_masked_store", _store)
     patches.wrap(f"{_INTERPRETER}:InterpreterBuilder.create_atomic_rmw", _atomic)
     interpreter.InterpreterBuilder.get_bf16 = _constant

@@ -8,7 +8,7 @@ import torch
 import triton
 from cases import CASES, STATIC, Case, blocks, launch, launch_tuned, module, ramp, scale
 from processes import python
-from support import FLAG, restart, run_case
+from support import FLAG, TORCH, restart, run_case
 from torch._dynamo.utils import counters
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
@@ -121,6 +121,7 @@ def test_the_search_for_kernels_reads_each_module_once(device, installed):
     assert Counted.reads == len(names)
 
 
+@pytest.mark.skipif(TORCH < (2, 10), reason="stock itself never hits here")
 def test_dynamos_cache_keeps_our_graphs_and_stocks_apart(tmp_path):
     code = """
         import os, torch, inductor_dedup
@@ -235,28 +236,28 @@ def bump_then_multiply(x, y):
     return (x @ y).float()
 
 
-def as_pieces(*calls):
+def as_fragments(*calls):
     """Compiles one traced graph once for each call, as a backend that splits a model does.
 
-    A call is the context to compile in, and a function from two tensors to the piece's inputs.
+    A call is the context to compile in, and a function from two tensors to the fragment's inputs.
     """
     compiled = []
 
     def backend(gm, inputs):
         for context, arrange in calls:
-            piece = copy.deepcopy(gm)
-            for node in piece.graph.nodes:
+            fragment = copy.deepcopy(gm)
+            for node in fragment.graph.nodes:
                 if "constant_args_idx" in node.kwargs:  # as a later launch would have
                     constants = kernel_side_table.get_constant_args(
                         node.kwargs["constant_args_idx"]
                     )
                     index = kernel_side_table.add_constant_args(constants)
                     node.update_kwarg("constant_args_idx", index)
-            piece.recompile()
+            fragment.recompile()
             with context:
                 compiled.append(
                     torch._inductor.standalone_compile(
-                        piece, arrange(*inputs), dynamic_shapes="from_example_inputs"
+                        fragment, arrange(*inputs), dynamic_shapes="from_example_inputs"
                     )
                 )
         return gm
@@ -276,10 +277,12 @@ APART, SAME = (lambda x, y: [x, y]), (lambda x, y: [x, x.view(4, 4)])
         ((), torch.float16, SAME, 0),
     ],
 )
-def test_pieces_of_one_compile_share_a_key_only_if_alike(disable, dtype, arrange, shared, device):
+def test_fragments_of_one_compile_share_a_key_only_if_alike(
+    disable, dtype, arrange, shared, device
+):
     inductor_dedup.install(strict=True, disable=disable)
     calls = (torch.autocast(device, torch.float16), APART), (torch.autocast(device, dtype), arrange)
-    backend, compiled = as_pieces(*calls)
+    backend, compiled = as_fragments(*calls)
 
     def inputs():
         return torch.full((4, 4), 1.0, device=device), torch.full((4, 4), 2.0, device=device)

@@ -143,7 +143,9 @@ def test_each_caller_gets_its_own_answer(installed):
     assert written(analyse(kernel)) == ["left"]
 
 
-def test_a_failed_analysis_gives_each_kind_of_caller_stocks_answer(device, monkeypatch):
+def test_a_failed_analysis_counts_every_tensor_as_written_for_each_kind_of_caller(
+    device, monkeypatch
+):
     def unparsable(ttir):
         raise RuntimeError("an operation that the analysis does not know")
 
@@ -163,12 +165,12 @@ def test_a_failed_analysis_gives_each_kind_of_caller_stocks_answer(device, monke
         return mutated
 
     monkeypatch.setattr(triton_kernel_wrap, "ttir_to_functions", unparsable)
-    stock = compile_and_list_mutations()
+    assert compile_and_list_mutations() == ([2, 2] if TORCH >= (2, 11) else [0, 0])
     restart()
     inductor_dedup.install(strict=True)
     handler = logging.handlers.BufferingHandler(100)
     monkeypatch.setattr(triton_kernel_wrap.log, "handlers", [handler])
-    assert compile_and_list_mutations() == stock
+    assert compile_and_list_mutations() == [2, 2]
     assert {record.module for record in handler.buffer} == {"triton_kernel_wrap"}
 
 

@@ -1,7 +1,8 @@
 """Turns a functional launch back into one that writes memory, where stock would do it wrongly.
 
 That is a launch that ``bases`` has rewritten; one that reads a copy which Inductor has merged with
-a tensor that it writes; and, before torch 2.15, one that must copy a tensor with gaps or an offset.
+a tensor that it writes; and one that must copy a tensor with gaps or an offset. Torch 2.15 mends
+the last, but not for an input whose offset is dynamic.
 
 Copies and views are made in Inductor's own IR, relative to a tensor's first element. ``as_strided``
 counts from the start of a storage, which Inductor does not keep where eager mode has it.
@@ -9,7 +10,6 @@ counts from the start of a storage, which Inductor does not keep where eager mod
 
 from __future__ import annotations
 
-import inspect
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -165,9 +165,6 @@ def _rewrite(node: Node, copied: list[str]) -> None:
 
 def decompose(context: Context, patches: Patches) -> None:
     """Take these launches out of each graph just before stock decomposes the rest."""
-    copies_views = (
-        "base" in inspect.signature(find("torch._prims_common:clone_preserve_strides")).parameters
-    )
 
     def reinplace(original: Stock, graph: Graph, /, *args: Any, **kwargs: Any) -> Any:
         # Stock strikes the tensors that it will write in place off this list.
@@ -184,7 +181,7 @@ def decompose(context: Context, patches: Patches) -> None:
             return
         settled = {*cloned, *arguments.get(VIEWS, ())}
         merged = [name for name in _merged_readers(arguments, in_place) if name not in settled]
-        plain = copies_views or all(_is_plain(arguments[name]) for name in cloned)
+        plain = all(_is_plain(arguments[name]) for name in cloned)
         if VIEWS in arguments or merged or not plain:
             _rewrite(node, [*cloned, *merged])
 
