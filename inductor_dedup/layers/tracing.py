@@ -105,9 +105,6 @@ class _Forward(torch.nn.Module):  # type: ignore[misc]
     def forward(self, *args: Any) -> tuple[torch.Tensor, ...]:
         with autocasting(self.autocast), torch.fx.traceback.preserve_node_meta():
             outputs = self.piece.run(*args)
-        for output in outputs:
-            if not isinstance(output, torch.Tensor):
-                raise Reason.OPAQUE_VALUE.error(type(output).__name__)
         given = {roles.memory_of(arg) for arg in args if isinstance(arg, torch.Tensor)}
         if len(set(map(roles.memory_of, outputs)) - given) < len(outputs):
             raise Reason.ALIASED_RESULT.error()

@@ -131,9 +131,35 @@ class HalvesAView(torch.autograd.Function):
         return grad * 1.5
 
 
-def test_a_gradient_that_starts_in_the_middle_of_its_storage(device):
-    layers = stack(device, lambda _: Ending(HalvesAView, PADDED))
+@torch.library.custom_op("backward::restride", mutates_args=())
+def restride(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+restride.register_fake(torch.empty_like)
+restride.register_autograd(
+    lambda ctx, grad: grad.as_strided(grad.shape, grad.stride(), grad.storage_offset()) * 1.5
+)
+
+
+class TakesAView:
+    @staticmethod
+    def apply(x):
+        return restride(Bend.apply(x, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("last", "why"),
+    [
+        (HalvesAView, WRITES_INPUT),
+        (TakesAView, "the whole graph: it depends on where a tensor lies in memory"),
+    ],
+    ids=["written", "viewed"],
+)
+def test_a_gradient_that_starts_in_the_middle_of_its_storage(device, last, why):
+    layers = stack(device, lambda _: Ending(last, PADDED))
     check(layers, train=True, fn=lambda x: torch.cat([x, through(layers)(x)]) @ layers[0].up)
+    assert list(kept_apart()) == [why]
 
 
 class TwoStreams(nn.Module):

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from cases import split
 from stacks import WIDTH, Bend, Layer, attend, check, kept_apart, pieces, run_bend, stack, through
 from support import TORCH
+from torch._higher_order_ops import effects
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import (
@@ -182,6 +183,35 @@ def turns_the_gradient(x):
     return turning(split(picky(x)))
 
 
+scaled = torch.library.custom_op(
+    "refusals::scaled",
+    lambda x, z: x * abs(z),
+    schema="(Tensor x, Scalar z) -> Tensor",
+    mutates_args=(),
+)
+scaled.register_fake(lambda x, z: torch.empty_like(x))
+
+
+@torch._dynamo.nonstrict_trace
+def not_traced(x):
+    return x.sin()
+
+
+noisy = custom_op("with_effects", torch.clone)
+effects._register_effectful_op(noisy._opoverload, effects._EffectType.ORDERED)
+
+
+def in_two_branches(grad):
+    branches = (lambda grad: (grad + 0.0,), lambda grad: (grad * 1.0,))
+    return torch.ops.higher_order.cond(grad.sum() > 0, *branches, (grad,))[0]
+
+
+def masked(x):
+    y = x.tanh()
+    y[x > 0] = x.new_zeros(())
+    return y
+
+
 def unaligned_gradient(layers, x):
     results = [x := split(Bend.apply(layer(x), 0.5)) for layer in layers]
     tail = Bend.apply(layers[0](results[-1]), 0.5)
@@ -230,6 +260,15 @@ PROGRAMS = {
         "SymFloat",
         settings={"_dynamo.capture_scalar_outputs": True},
     ),
+    "complex number": Program(Reason.OPAQUE_VALUE, "scaled", lambda x: scaled(x, 1j), "complex"),
+    "nonstrict_trace": Program(
+        Reason.CONSTANT, "flat_apply_capture", not_traced, since=(2, 11), until=(2, 11)
+    ),
+    "effects": Program(Reason.SIDE_EFFECTS, "with_effects", noisy),
+    "cond in backward": Program(
+        Reason.CONTROL_FLOW, PIECE, in_backward("branching", in_two_branches), train=True
+    ),
+    "a mask as an index": Program(Reason.NO_CUDA_GRAPH, PIECE, masked, since=(2, 11)),
     "two names": Program(Reason.ALIASED_RESULT, PIECE, two_names, train=True),
     "saved tensor hooks": Program(
         Reason.SAVED_TENSOR_HOOKS,
@@ -304,7 +343,8 @@ def test_a_reason(device, name):
             package, setting = path.split(".", 1)
             patches.enter_context(getattr(torch, package).config.patch({setting: value}))
         patches.enter_context(program.within())
-        check(layers, train=program.train, fn=functools.partial(program.around, layers))
+        fn = functools.partial(program.around, layers)
+        check(layers, train=program.train, fn=fn)
     assert f"{program.title}: {program.reason.refusal(program.detail).message}" in kept_apart()
     if program.title == WHOLE:
         assert pieces() == (0, 0)

@@ -7,6 +7,7 @@ import time
 
 import pytest
 import torch
+import triton
 from cases import STATIC, ramp
 from support import BY_SIZE, TORCH, prefer, restart, start_cold
 
@@ -70,6 +71,14 @@ def test_adopting_another_ranks_winner_loads_it_again(root, device):
     assert launched(torch.compile(doubled, **STATIC), device, overtaken) == (3, 64)
 
 
+@pytest.fixture
+def tritons_knobs():
+    """Loading an artifact turns Triton's cache of winners on for the rest of the process."""
+    with triton.knobs.autotuning.scope(), triton.knobs.cache.scope():
+        yield
+
+
+@pytest.mark.usefixtures("tritons_knobs")
 @pytest.mark.skipif(TORCH < (2, 16), reason="no precompile")
 @pytest.mark.parametrize("server", ["has another winner on record", "has no plug-in"])
 def test_a_precompiled_artifact_is_served_as_it_was_captured(server, root, device, tmp_path):
