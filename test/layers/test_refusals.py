@@ -162,6 +162,25 @@ def two_names(x):
     return split(bent) * split(same)
 
 
+class FirstHalf(torch.autograd.Function):
+    """Returns a view with gaps, of a tensor that has none."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return run_bend(x.repeat(1, 2))[:, :WIDTH]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 0.5
+
+
+def doubled(x):
+    """Dynamo's graph does not show this write, and AOTAutograd would make it after the piece."""
+    both = [split(x), split(x)]
+    torch._foreach_mul_(both, 2.0)
+    return torch.mul(*both)
+
+
 picky = custom_op("picky", torch.clone)
 picky.register_autograd(
     lambda ctx, grad: grad if grad.is_contiguous() else grad + 1e-9 * ctx.saved_tensors[0],
@@ -241,6 +260,7 @@ PROGRAMS = {
     ),
     "allow_in_graph": Program(Reason.FOREIGN_FUNCTION, "foreign", foreign),
     "far apart": Program(Reason.FUSES_FAR_AWAY, "cos", around=far_apart),
+    "far apart, where it is read": Program(Reason.FUSES_FAR_AWAY, "add", around=far_apart),
     "no_grad": Program(Reason.MODE_CHANGE, "_set_grad_enabled", without_grad, train=True),
     "partition": Program(Reason.NO_CUDA_GRAPH, "split", split),
     "partition in backward": Program(
@@ -311,6 +331,10 @@ PROGRAMS = {
         train=True,
     ),
     "gaps": Program(Reason.GAPS, PIECE, lambda x: split(gappy(x)).sin()),
+    "a slice as a result": Program(
+        Reason.GAPS, PIECE, lambda x: split(FirstHalf.apply(x)).sin(), train=True
+    ),
+    "a write that needs a gradient": Program(Reason.WRITES_INPUT, PIECE, doubled, train=True),
     "saved gaps": Program(Reason.GAPS, PIECE, lambda x: gappy(x).sin(), train=True),
     "vmap": Program(Reason.TRANSFORMED, PIECE, around=under_vmap),
     "forward ad": Program(
