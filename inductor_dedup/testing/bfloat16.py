@@ -48,12 +48,13 @@ def _load(
     mask: TensorHandle,
     other: TensorHandle | None,
     *rest: Any,
+    **named: Any,
 ) -> TensorHandle:
     """Move a bfloat16 as its bits, because the interpreter's C++ takes only NumPy's own types."""
     if not at.get_element_ty().is_bf16():
-        return original(builder, at, mask, other, *rest)
+        return original(builder, at, mask, other, *rest, **named)
     at = interpreter.TensorHandle(at.data, tl.pointer_type(tl.uint16))
-    bits = original(builder, at, mask, _as_bits(other), *rest)
+    bits = original(builder, at, mask, _as_bits(other), *rest, **named)
     return interpreter.TensorHandle(bits.data.view(_BFLOAT16), tl.bfloat16)
 
 
