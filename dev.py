@@ -85,7 +85,8 @@ def main() -> None:
     for torch in EVERY_TORCH if options.torch == "all" else [options.torch]:
         python = environment(f"torch=={torch}", "benchmarks,test,test-models,lint")
         if options.task == "test":
-            run(python, "-m", "pytest", "-n", min(os.cpu_count() or 1, 4), *rest)
+            processes = min(os.cpu_count() or 1, 4)
+            run(python, "-m", "pytest", "-n", processes, "--dist", "worksteal", *rest)
         elif options.task == "verify":
             run(python, "-m", "verify", *rest)
         elif options.task == "benchmark":

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 LIST = Path(__file__).with_name("slow.txt")
-SLOW_SECONDS = 1.6
+SLOW_SECONDS = 1.3
 
 
 def pytest_addoption(parser):
