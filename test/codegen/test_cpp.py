@@ -25,6 +25,7 @@ SOURCE = """
 """
 FIRST, COPY = (triton.autotune(blocks(16, 32, 64), ["n"])(module(SOURCE).scale) for _ in range(2))
 CUBIN = re.compile(r'"([^"]+\.cubin)"')
+INT_ARRAY = re.compile(r" *static constexpr int64_t (int_array_\d+)\[\] = (.*);\n")
 
 
 class Model(torch.nn.Module):
@@ -59,11 +60,18 @@ def generate(device, tmp_path, monkeypatch):
     return generate
 
 
+def with_arrays_in_place(code):
+    """Torch reuses an array of sizes or declares it again, by the chance of an object's address."""
+    arrays = dict(INT_ARRAY.findall(code))
+    return re.sub(r"int_array_\d+", lambda name: arrays[name[0]], INT_ARRAY.sub("", code))
+
+
 def comparable(code):
     """Without our tuning key, and without the paths of cubins, which must all be there."""
     assert all(Path(path).read_bytes().startswith(b"\x7fELF") for path in CUBIN.findall(code))
     code = re.sub(r", 'dedup_effects': .*'dedup_tuning': '[^']+'", "", CUBIN.sub("CUBIN", code))
-    return [line for line in code.splitlines() if not line.strip().startswith(("//", "#"))]
+    lines = with_arrays_in_place(code).splitlines()
+    return [line for line in lines if not line.strip().startswith(("//", "#"))]
 
 
 @pytest.mark.parametrize("way", ["cpp_wrapper", "aoti"])
