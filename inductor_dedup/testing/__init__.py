@@ -37,5 +37,9 @@ def enable() -> str:
     driver.activate()
     bfloat16.teach_the_interpreter()
     inductor.compile_for_cuda()
+    # With no GPU, the first fake mode gives torch a CUDA device guard that ends with its thread.
+    # Were that a short-lived thread, the next backward pass would crash.
+    with torch._subclasses.FakeTensorMode():
+        pass
     recording.watch_cubins(prepare_worker=driver.activate)
     return "cpu"

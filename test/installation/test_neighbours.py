@@ -2,43 +2,21 @@
 
 import functools
 import inspect
-import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
-from cases import CASES, STATIC, launch_tuned, ramp
-from processes import python
-from support import BY_SIZE, run_case, start_cold
+from cases import CASES
+from processes import program, python
+from support import run_case, start_cold
 
 import inductor_dedup
-from inductor_dedup import testing
 from inductor_dedup.support.patching import Patches, find
 
 
-def test_threads_install_compile_and_tune_at_once(device, no_cubins):
-    models = [
-        lambda x: launch_tuned(BY_SIZE, x, 2.0),
-        lambda x: launch_tuned(BY_SIZE, x + x, 1.0),
-        lambda x: launch_tuned(BY_SIZE, -x, -2.0),
-        lambda x: launch_tuned(BY_SIZE, launch_tuned(BY_SIZE, x, 4.0), 0.5),
-    ]
-    x, together = ramp(100, device), threading.Barrier(len(models))
-
-    def compile_in_thread(model):
-        together.wait()
-        inductor_dedup.install(strict=True)
-        (compiled := torch.compile(model, **STATIC))(x)
-        return compiled
-
-    # The stand-in launches in one thread at a time, so the numbers are taken afterwards.
-    with testing.record(execute=False) as seen, ThreadPoolExecutor(len(models)) as threads:
-        compiled = list(threads.map(compile_in_thread, models))
-    assert (seen.definitions, seen.built("scale")) == ([1] * 4, 3)
-    assert len({str(launch.config) for launch in seen.launches}) == 1
-    for model in compiled:
-        torch.testing.assert_close(model(x), 2 * x)
+def test_threads_install_compile_and_tune_at_once(no_cubins):
+    # In another process, because such threads leave torch's own global settings changed.
+    definitions, built, winners = program("threads")
+    assert (definitions, built, winners) == ([1] * 4, 3, 1)
 
 
 def test_a_child_forked_while_our_locks_are_held_compiles(tmp_path):

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from cases import STATIC
+from processes import python
 from stacks import Layer, attend, check, stack
 from torch.utils.checkpoint import checkpoint
 
@@ -20,3 +21,19 @@ def test_the_gradient_of_a_bfloat16_embedding(device):
 def test_checkpointed_attention(device):
     layers = stack(device, lambda _: Layer(attend), depth=1)
     check(layers, train=True, fn=lambda x: checkpoint(layers[0], x, use_reentrant=False))
+
+
+def test_a_backward_pass_after_a_compile_in_a_thread_that_has_ended(tmp_path):
+    code = """
+        import threading, time, torch
+        from inductor_dedup import testing
+
+        x = torch.ones(2, device=testing.enable(), requires_grad=True)
+        thread = threading.Thread(target=torch.compile(torch.sin, backend="eager"), args=[x])
+        thread.start()
+        thread.join()
+        time.sleep(0.5)  # a thread frees what is its own after it is joined
+        (3 * x).sum().backward()
+        print(x.grad.tolist())
+    """
+    assert python(code, folder=tmp_path).stdout.strip() == "[3.0, 3.0]"
