@@ -5,14 +5,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from cases import STATIC, launch_tuned, ramp
+from support import BY_SIZE
 
 import inductor_dedup
 from inductor_dedup import testing
-
-DEVICE = testing.enable()
-
-from cases import STATIC, launch_tuned, ramp  # noqa: E402
-from support import BY_SIZE  # noqa: E402
 
 DOUBLINGS = [
     lambda x: launch_tuned(BY_SIZE, x, 2.0),
@@ -20,7 +17,7 @@ DOUBLINGS = [
     lambda x: launch_tuned(BY_SIZE, -x, -2.0),
     lambda x: launch_tuned(BY_SIZE, launch_tuned(BY_SIZE, x, 4.0), 0.5),
 ]
-x = ramp(100, DEVICE)
+x = ramp(100, testing.enable())
 together = threading.Barrier(len(DOUBLINGS))
 
 
