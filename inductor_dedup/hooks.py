@@ -12,11 +12,13 @@ from torch.fx import GraphModule
 
 from .caches import keys
 from .support.patching import Patches, Stock, Wrapper
-from .tracing import declarations
+from .support.scoping import scoped
+from .tracing import declarations, naming
 from .tracing.launch import TracedLaunch
 from .wiring import Wiring
 
 if TYPE_CHECKING:
+    from torch._dynamo.output_graph import OutputGraph
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables.functions import TritonKernelVariable
     from torch._higher_order_ops.triton_kernel_wrap import TritonHOPifier
@@ -47,6 +49,10 @@ def wrap_launches(context: Wiring, patches: Patches) -> None:
         with ExitStack() as stack:
             if context.enabled():
                 stack.enter_context(context.ledger.timing("trace"))
+                if stages.breaks:
+                    stages.breaks.launch()
+                if stages.loops:
+                    stages.loops.launch(traced)
                 if stages.compile:
                     stages.compile.start_workers(tx)
                 if stages.shapes:
@@ -129,10 +135,30 @@ def wrap_frames(context: Wiring, patches: Patches) -> None:
     stages = context.attached
 
     def compile_frame(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        watching = [stages.loops, stages.costs, stages.breaks]
+        wrappers = [each.compile_frame if each else None for each in watching]
         with context.observer.part("dynamo"):
-            return _inside([stages.stack], original)(*args, **kwargs)
+            return _inside([*wrappers, stages.stack], original)(*args, **kwargs)
 
-    patches.wrap("torch._dynamo.convert_frame:_compile", compile_frame)
+    patches.wrap("torch._dynamo.convert_frame:_compile", compile_frame, "code")
+
+
+def wrap_graphs(context: Wiring, patches: Patches) -> None:
+    """Act when Dynamo has traced all that it can of a frame, and compiles that."""
+    stages = context.attached
+
+    def compile_subgraph(
+        original: Stock, output: OutputGraph, /, tx: Any, reason: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if stages.loops:
+            stages.loops.end_of_graph(output, at_break=reason.graph_break)
+        result = original(output, tx, reason, *args, **kwargs)
+        if stages.costs:
+            stages.costs.end_of_graph(output, reason)
+        return result
+
+    path = "torch._dynamo.output_graph:OutputGraph.compile_subgraph"
+    patches.wrap(path, compile_subgraph, "self", "tx", "reason")
 
 
 def wrap_compiles(
@@ -147,6 +173,7 @@ def wrap_compiles(
                 stack.enter_context(stages.views())
             stack.enter_context(context.observer.publishing_afterwards())
             stack.enter_context(using_tree())
+            stack.enter_context(scoped(naming.graph, next(iter(args), None)))
             stack.enter_context(keys.checking_hits())
             return original(*args, **kwargs)
 
@@ -156,7 +183,8 @@ def wrap_compiles(
 
     def lowered(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         compile_it = functools.partial(compile_graph, "inductor", original)
-        return _inside([stages.stack, stages.layers], compile_it)(*args, **kwargs)
+        costs = stages.costs.compile_graph if stages.costs else None
+        return _inside([costs, stages.stack, stages.layers], compile_it)(*args, **kwargs)
 
     # `standalone_compile` enters the first without Dynamo, and a backward graph only the second.
     patches.wrap("torch._inductor.compile_fx:compile_fx", whole)

@@ -15,9 +15,11 @@ from .codegen import wrapper_calls
 from .codegen.define import Definer
 from .mends import compiler_options, fx_workers, reset_arguments
 from .support.patching import Patches
+from .tracing import naming
 from .tuning import added_tunings, first_launch
 from .tuning.best_config import stocks_choice
 from .values.choice import Choice
+from .values.identities import Source
 from .values.inductor_names import path_of
 from .values.kernel_text import KernelText
 from .wiring import Wiring
@@ -68,13 +70,16 @@ class Pipeline:
 
     def load(self, kernel: KernelText, stock: loading.Loader) -> Any:
         """A generated module, new or from a cache, is being imported and needs the kernel."""
-        building = functools.partial(self._observer.working, "building", kernel.fingerprint())
+        source = kernel.fingerprint()
+        with self._context.faults.catching("report"):
+            source = naming.source_behind(kernel)
+        building = functools.partial(self._observer.working, "building", source)
         with building():
             choice = self._choose(kernel)
             if kernel.target and choice.is_narrowed:
                 self._ledger.avoid("configs", len(kernel.configs) - len(choice.configs))
             with self._observer.progress.task(f"building {kernel.entry}", len(choice.configs)):
-                loaded = self._build_and_load(kernel, choice, stock)
+                loaded = self._build_and_load(kernel, source, choice, stock)
         loading.while_waiting(loaded, building)
         return loaded
 
@@ -98,7 +103,9 @@ class Pipeline:
             return self._stages.tune.choose(kernel)
         return stocks_choice(kernel, self._catch_faults)
 
-    def _build_and_load(self, kernel: KernelText, choice: Choice, stock: loading.Loader) -> Any:
+    def _build_and_load(
+        self, kernel: KernelText, source: Source, choice: Choice, stock: loading.Loader
+    ) -> Any:
         chooser = self._stages.tune
         builds = self._stages.compile
         if choice.error:
@@ -106,13 +113,14 @@ class Pipeline:
 
         def load() -> Any:
             with self._catch_faults():
-                self._observer.expect(path_of(choice.text.source), choice.text.fingerprint())
+                self._observer.expect(path_of(choice.text.source), source)
             with builds.building(kernel, choice) if builds else nullcontext(False) as in_process:
                 return stock(choice.text, in_process)
 
         def with_every_config(error: Exception) -> Any:
             assert chooser is not None
-            return self._build_and_load(kernel, chooser.choose_again(kernel, choice, error), stock)
+            again = chooser.choose_again(kernel, choice, error)
+            return self._build_and_load(kernel, source, again, stock)
 
         if chooser is None or not self._is_tuned(kernel):
             return load()

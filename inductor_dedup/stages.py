@@ -33,10 +33,13 @@ class Stage(NamedTuple):
 
 
 _TRACED = ("launch_hook",)
+_FRAMED = ("frame_hook", "graph_hook")
 _DEFINED = ("launch_hook", "define")
 TABLE = (  # in the order of attaching
     Stage("launch_hook", "hooks:wrap_launches", public=False),
     Stage("frame_hook", "hooks:wrap_frames", public=False),
+    Stage("graph_hook", "hooks:wrap_graphs", public=False),
+    Stage("costs", "frames.costs:Costs", _FRAMED, public=False),
     Stage("phases", "hooks:time_phases", public=False),
     Stage("spans", "wiring:draw_spans", public=False, moment=Moment.DYNAMO),
     Stage("text_hook", "hooks:wrap_kernel_texts", public=False),
@@ -60,6 +63,8 @@ TABLE = (  # in the order of attaching
     Stage("launches", "mends.launches:attach", _TRACED),
     Stage("hazards", "mends.hazards:attach", _TRACED),
     Stage("layers", "layers:attach", _DEFINED, changes_output=True),
+    Stage("loops", "frames.loops:Loops", (*_TRACED, *_FRAMED)),
+    Stage("breaks", "frames.breaks:Breaks", (*_TRACED, "frame_hook")),
 )
 STAGES = tuple(stage.name for stage in TABLE if stage.public)
 TRACE_STAGES = ("cdiv", "grids", "shapes", "aot_key", "decompose")  # `trace`, in `disable`

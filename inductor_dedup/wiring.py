@@ -16,6 +16,9 @@ from .support.patching import Patches, Wrapper, find_function
 if TYPE_CHECKING:  # a stage is imported only when it is attached
     from .building.compile import CompiledBuilds
     from .caches.keys import Keys
+    from .frames.breaks import Breaks
+    from .frames.costs import Costs
+    from .frames.loops import Loops
     from .mends.names import CompleteDefinitions
     from .mends.op_keys import OpLaunches
     from .tracing.analyse import AnalysisMemo
@@ -29,6 +32,7 @@ class Attached:
     """What each stage's ``attach`` returned, under the stage's name. None if it is not on."""
 
     keys: Keys | None = None
+    costs: Costs | None = None
     grids: Grids | None = None
     shapes: Callable[[], None] | None = None
     stack: Wrapper | None = None
@@ -42,6 +46,8 @@ class Attached:
     launches: Callable[[TracedLaunch], tuple[Any, Any]] | None = None
     hazards: Callable[[TracedLaunch], None] | None = None
     layers: Wrapper | None = None
+    loops: Loops | None = None
+    breaks: Breaks | None = None
 
 
 @dataclass

@@ -133,7 +133,7 @@ class Definer:
         kernel = KernelText.parse(entry, source, target)
         assert kernel is not None
         self._defined.put(source.strip(), kernel)
-        self._context.ledger.defined(definition)
+        self._context.ledger.defined(definition, site.declaration.key)
         log.debug("defined %s: %s", draft.name, definition.named_fields())
         return kernel
 

@@ -26,13 +26,15 @@ from . import conditions, crossings, lowering, passes, subgraphs, tracing
 from .calls import Caller
 from .finding import repeats, roles
 from .finding.cuts import find_cuts
+from .finding.repeats import Occurrence
 from .finding.steps import Steps
 from .folding import fold
-from .reasons import Refusal, UnshareableError
+from .reasons import Reason, Refusal, UnshareableError
 from .routines import routine_op
 
 _WHOLE = "the whole graph"
 _PIECE = "a repeated layer"
+_WITHOUT_KERNELS = "Repeated layers without a user kernel are compiled once with layers='all'."
 _RestartAnalysis = find("torch._dynamo.exc:RestartAnalysis")
 _inductor_settings = find("torch._inductor:config")
 
@@ -49,6 +51,8 @@ class _Compile:
     def __init__(self, context: Context, gm: GraphModule, options: dict[str, Any]) -> None:
         self.gm = gm
         self.folded: Graph | None = None
+        has_kernels = bool(graphs.launched_kernels(gm) or graphs.kernels_inside_ops(gm))
+        self.may_share = has_kernels or context.settings.layers == "all"
         self.has_reached_inductor = False
         self._context = context
         self._caller = Caller(options)
@@ -62,7 +66,7 @@ class _Compile:
             self._is_planned = True
             with self._context.faults.catching("layers"):
                 try:
-                    self.folded = self._fold()
+                    self.folded = self._fold() if self.may_share else self._only_advise()
                 except UnshareableError as error:
                     self._kept_apart[_WHOLE, error.refusal] += 1
         self._caller.start_run()
@@ -73,14 +77,30 @@ class _Compile:
         if not repeats.could_pay(steps):
             return None
         relaxed = self._context.settings.layers == "all"
-        cuts, weights = find_cuts(steps, relaxed=relaxed, fuses_matmuls=conditions.fuses_matmuls())
-        if conditions.has_only_vllms_passes():
-            cuts = _at_partitions(steps, cuts)
-        pieces = repeats.find_pieces(steps, cuts, weights)
+        pieces, weights = _find_pieces(steps, relaxed=relaxed)
         if pieces:
             conditions.check_settings()
         self._kept_apart.update(repeats.kept_apart(steps, pieces))
-        return fold(steps, pieces, self._caller) if pieces else None
+        if pieces:
+            return fold(steps, pieces, self._caller)
+        if not relaxed and self._would_share_with_all():
+            raise Reason.FUSES_ACROSS.error()
+        if not self._kept_apart and repeats.find_pieces(steps, [*range(len(weights) + 1)], weights):
+            raise Reason.NO_CUT.error()
+        return None
+
+    def _only_advise(self) -> None:
+        """A graph without user kernels is left alone. Say so once, if the user could gain."""
+        if not self._context.ledger.has_advised("layers all") and self._would_share_with_all():
+            self._context.ledger.advise("layers all", _WITHOUT_KERNELS)
+
+    def _would_share_with_all(self) -> bool:
+        try:
+            conditions.check_settings()
+            steps = Steps(self.gm)  # afresh, because looking for cuts marks the steps
+        except UnshareableError:
+            return False
+        return repeats.could_pay(steps) and bool(_find_pieces(steps, relaxed=True)[0])
 
     def place_routines(self, forward: GraphModule, backward: GraphModule | None = None) -> None:
         """Make each call of a routine a subgraph's, or write it out where a cut would show."""
@@ -94,6 +114,14 @@ class _Compile:
         calls = self._caller.calls
         self._kept_apart.update({(_PIECE, why): n for why, n in self._caller.refusals.items()})
         _report(self._context, calls.total() - self._written_out, len(calls), self._kept_apart)
+
+
+def _find_pieces(steps: Steps, *, relaxed: bool) -> tuple[list[list[Occurrence]], list[int]]:
+    """The occurrences of each piece, and how many operations each step holds."""
+    cuts, weights = find_cuts(steps, relaxed=relaxed, fuses_matmuls=conditions.fuses_matmuls())
+    if conditions.has_only_vllms_passes():
+        cuts = _at_partitions(steps, cuts)
+    return repeats.find_pieces(steps, cuts, weights), weights
 
 
 def _at_partitions(steps: Steps, cuts: list[int]) -> list[int]:
@@ -115,10 +143,7 @@ def _applies_to(context: Context, gm: object, options: dict[str, Any]) -> bool:
     partition = options.get("partition_fn")
     partition = getattr(partition, "func", partition)
     is_for_inductor = getattr(partition, "__module__", None) == "torch._inductor.compile_fx"
-    if not (is_for_inductor and context.enabled() and isinstance(gm, GraphModule)):
-        return False
-    everywhere = context.settings.layers == "all"
-    return everywhere or bool(graphs.launched_kernels(gm) or graphs.kernels_inside_ops(gm))
+    return is_for_inductor and context.enabled() and isinstance(gm, GraphModule)
 
 
 def _compile_again(
@@ -144,6 +169,9 @@ def attach(context: Context, patches: Patches) -> Wrapper:
             this = _Compile(context, gm, options) if _applies_to(context, gm, options) else None
         if not this:
             return original(gm, args, **options)
+        if not this.may_share:
+            with scoped(_compiling, this):
+                return original(gm, args, **options)
 
         def partition(*given: Any, **named: Any) -> tuple[GraphModule, GraphModule]:
             forward, backward = options["partition_fn"](*given, **named)

@@ -92,6 +92,11 @@ class Reason(enum.Enum):
         "a custom pass might match nodes on both sides of a cut",
         "Layers are shared if the pass is a `pre_grad_custom_pass`, which sees the whole graph.",
     )
+    FUSES_ACROSS = (
+        "Inductor could fuse across each edge of its layers",
+        "These layers are shared with layers='all', which may cost a store at each edge.",
+    )
+    NO_CUT = "no kernel or attention stands at the edges of its layers, as in a checkpoint", None
     NO_GRADIENT = (
         "a result of a layer needs a gradient, and is given none",
         "Layers are shared if results that get no gradient are made under `torch.no_grad()`.",

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from ..store import volumes
-from ..support.origins import is_users
+from ..support.origins import is_compiled_call, is_users
+from .frames import FrameReport
 
 RETUNED = 4  # values of one argument that a kernel is tuned for, before that is worth a word
 SERIAL_SECONDS = 3.0  # of building configs one after another, likewise
+RECOMPILED = 3  # compiles of one frame, likewise
+AT_THE_LIMIT = "it hit Dynamo's recompile limit, so calls that fit none of its graphs run eagerly"
 
 
 def _module(frame: FrameType) -> str:
@@ -24,7 +27,7 @@ def _place(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def why_outside_inductor() -> str | None:
+def why_outside_inductor(why_uncompiled: Callable[[CodeType], str | None]) -> str | None:
     """Why the launch that this thread is in was left to Triton. None if nothing is compiled."""
     launch = caller = cause = None  # the stack is read from the launch outwards
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
@@ -33,9 +36,11 @@ def why_outside_inductor() -> str | None:
         if is_users(module):
             launch = launch or frame
             caller = frame
+            if because := why_uncompiled(frame.f_code):
+                cause = cause or f"{name} is uncompiled: {because}"
         elif launch is None or caller is None:
             continue
-        elif module == "torch._dynamo.eval_frame" and name == "compile_wrapper":
+        elif is_compiled_call(frame):
             cause = cause or "Dynamo could not trace its launch; TORCH_LOGS=graph_breaks says why"
             return f"{cause} (launched at {_place(launch)})"
         elif module == "torch._library.custom_ops":
@@ -44,6 +49,11 @@ def why_outside_inductor() -> str | None:
                 f"it is inside the custom op {op}:{caller.f_code.co_firstlineno}; "
                 "torch.library.triton_op would let Inductor see it"
             )
+        elif module == "torch.utils.checkpoint" and _is_under_dynamo(frame):
+            cause = cause or (
+                "it is inside a checkpoint, and a graph break anywhere in one leaves all of it "
+                "uncompiled; TORCH_LOGS=graph_breaks says where"
+            )
         elif _is_disabling(frame):
             hidden = inspect.unwrap(frame.f_locals["fn"]).__code__
             cause = (
@@ -51,6 +61,10 @@ def why_outside_inductor() -> str | None:
                 f"{hidden.co_filename}:{hidden.co_firstlineno}"
             )
     return f"{cause} (launched at {_place(launch)})" if cause and launch else None
+
+
+def _is_under_dynamo(inner: FrameType) -> bool:
+    return any(is_compiled_call(frame) for frame, _ in traceback.walk_stack(inner))
 
 
 def _is_disabling(frame: FrameType) -> bool:
@@ -70,13 +84,37 @@ def failed_analysis(kernel: str) -> str:
     )
 
 
-def retuning(kernel: str, problems: Sequence[Mapping[str, Any]], *, eager: bool) -> str | None:
-    """Advice for a kernel that is tuned over and over. ``problems`` has each tuning's scalars."""
+def recompiles(frame: FrameReport, *, has_only_static_shapes: bool) -> str | None:
+    """Advice for a frame that has just failed a guard."""
+    title = f"{frame.name} at {frame.location}"
+    guard = frame.recompiled_because or ""
+    if has_only_static_shapes and "size mismatch" in guard and frame.compiles >= RECOMPILED:
+        return (
+            f"{title} was compiled {frame.compiles} times, for other sizes. "
+            "Without dynamic=False, its second compile serves them all."
+        )
+    if frame.uncompiled_because == AT_THE_LIMIT:
+        return (
+            f"{title} has more cases than Dynamo will compile; the last guard to fail was {guard}. "
+            "Raise torch._dynamo.config.recompile_limit to have the others compiled."
+        )
+    return None
+
+
+def retuning(
+    kernel: str, problems: Sequence[Mapping[str, Any]], key: Sequence[str] | None, *, eager: bool
+) -> str | None:
+    """Advice for a kernel that is tuned over and over.
+
+    ``problems`` has each tuning's scalars, and ``key`` is the author's, if it is known.
+    """
     values = {name: {str(each.get(name)) for each in problems} for name in problems[0]}
     name = max(values, key=lambda name: len(values[name]), default=None)
     if name is None or len(values[name]) < RETUNED:
         return None
-    remedy = f"Round {name} in its key" if eager else "Mark that size dynamic, try tuning='key'"
+    remedy = f"Round {name} in its key" if eager else "Mark that size dynamic"
+    if key is not None and all(len(values.get(each, ())) <= 1 for each in key):
+        remedy += ", set tuning='key'"
     return (
         f"{kernel} was tuned for {len(values[name])} values of {name}. "
         f"{remedy}, or let search='quick' start from the winners so far."

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..store.files import write_atomically
+from .frames import FrameReport, Frames
 from .layout import COUNTS
 from .reports import Report
 
@@ -64,6 +65,13 @@ def _merged_kernel(copies: list[Data]) -> Data:
     }
 
 
+def _merged_frames(reports: list[Data]) -> list[Data]:
+    frames = Frames()
+    for frame in (frame for each in reports for frame in each["frames"]):
+        frames.add(FrameReport(**frame))
+    return [vars(frame) for frame in frames.read(clear=False)]
+
+
 def merged(folder: Path, empty: Report) -> Data:
     """One report with every count summed, and those that compiled anything under ``processes``."""
     saved = [json.loads(path.read_bytes()) for path in folder.glob("*.json")]
@@ -80,4 +88,5 @@ def merged(folder: Path, empty: Report) -> Data:
             result[field] = sum(each[field] for each in busy)
         elif isinstance(value, dict):  # the first rank has the last word
             result[field] = {k: v for each in [*saved, *busy[::-1]] for k, v in each[field].items()}
+    result["frames"] = _merged_frames(busy[::-1])
     return {**result, "kernels": list(map(_merged_kernel, kernels.values())), "processes": busy}

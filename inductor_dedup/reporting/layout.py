@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import html
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,9 +26,16 @@ _AVOIDED = {
     "analyses": "mutation analyses",
     "definitions": "definitions",
     "configs": "configs to build and time",
+    "traces": "traces that would have failed",
 }
 _SHOWN_VALUES = 4
 _SHOWN_REASONS = 3
+_SHOWN_FRAMES = 5
+_FRAME_NOTES = {
+    "recompiled_because": "compiled again",
+    "graph_break": "graph break",
+    "bypassed_because": "cache bypassed",
+}
 
 Data = dict[str, Any]
 
@@ -54,7 +63,8 @@ def _cold_start(data: Data) -> Iterator[str | Table]:
     rows: list[list[Any]] = [
         [PARTS[part], f"{s:.1f}", f"{s / total:.0%}"] for part, s in ranked if s >= 0.05
     ]
-    yield Table(["part", "seconds", "share"], rows, (1, 2))
+    if rows:
+        yield Table(["part", "seconds", "share"], rows, (1, 2))
     if count > 1:
         rows = [
             [
@@ -68,6 +78,42 @@ def _cold_start(data: Data) -> Iterator[str | Table]:
             for each in data["processes"]
         ]
         yield Table(["rank", "pid", "seconds", "share", "tunings", "largest cost"], rows, range(5))
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"{count} {thing}{'s' * (count != 1)}"
+
+
+def _outcomes(cache: dict[str, int]) -> str:
+    return ", ".join(f"{cache[each]} {each}" for each in ("hit", "miss", "bypass") if each in cache)
+
+
+def _short_paths(text: str) -> str:
+    """Each file with its folder alone. The JSON has the whole path."""
+    return re.sub(r"[^\s(]*/([^\s/]+/[^\s/]+\.py:\d+)", r"\1", text)
+
+
+def _frames(frames: list[Data]) -> Iterator[str | Table]:
+    if not (traced := [frame for frame in frames if frame["compiles"]]):
+        return
+    nouns = {"compiles": "compile", "graphs": "graph", "breaks": "graph break"}
+    totals = [_counted(sum(frame[name] for frame in traced), noun) for name, noun in nouns.items()]
+    cache = _outcomes(sum((Counter(frame["cache"]) for frame in traced), Counter()))
+    caching = f" AOTAutograd's cache: {cache}." if cache else ""
+    yield f"Dynamo met {_counted(len(traced), 'frame')}: {', '.join(totals)}.{caching}"
+    rows = []
+    for frame in traced[:_SHOWN_FRAMES]:
+        notes = [f"{title}: {frame[name]}" for name, title in _FRAME_NOTES.items() if frame[name]]
+        numbers = [f"{frame['seconds']:.1f}", frame["compiles"], _outcomes(frame["cache"])]
+        rows.append([frame["name"], *numbers, _short_paths(frame["location"])])
+        rows += [["", "", "", "", _short_paths(note)] for note in notes]
+    yield Table(["frame", "seconds", "compiles", "cache", "where and why"], rows, (1, 2))
+
+
+def _uncompiled(frames: list[Data]) -> Iterator[str]:
+    for frame in frames:
+        if because := frame["uncompiled_because"]:
+            yield f"{frame['name']} at {_short_paths(frame['location'])} is uncompiled: {because}."
 
 
 def _kept_apart_by(kernel: Data) -> str:
@@ -121,8 +167,8 @@ def _notes(data: Data, kernels: list[Data]) -> Iterator[str]:
     if avoided := [f"{n} {_AVOIDED[what]}" for what, n in data["avoided"].items() if n]:
         yield f"Avoided: {', '.join(avoided)}."
     if count := data["graphs_from_cache"]:
-        graphs = "1 graph" if count == 1 else f"{count} graphs"
-        yield f"{graphs} came from Inductor's cache, with nothing to define."
+        yield f"{_counted(count, 'graph')} came from Inductor's cache, with nothing to define."
+    yield from _uncompiled(data["frames"])
     yield from _outside_inductor(kernels)
     yield from data["advice"].values()
     yield from (f"{stage} fell back to stock: {why}" for stage, why in data["fallbacks"].items())
@@ -135,7 +181,7 @@ def _notes(data: Data, kernels: list[Data]) -> Iterator[str]:
 
 def _blocks(data: Data) -> list[str | Table]:
     kernels = sorted(data["kernels"], key=lambda kernel: -kernel["seconds"])
-    return [*_cold_start(data), _kernels(kernels), *_notes(data, kernels)]
+    return [*_cold_start(data), *_frames(data["frames"]), _kernels(kernels), *_notes(data, kernels)]
 
 
 def as_text(data: Data) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..support.forking import Lock
+from .frames import Frames
 from .reports import BinaryReport, KernelReport, Report
 from .stopwatch import Stopwatch
 
@@ -28,6 +29,7 @@ class _Row:
     binaries: dict[str, BinaryReport] = field(default_factory=dict)  # by hash
     counts: Counter[str] = field(default_factory=Counter)
     first: Definition | None = None
+    key: tuple[str, ...] | None = None  # the author's, at the latest definition
     eager_because: str | None = None
     tuned_for: list[dict[str, Any]] = field(default_factory=list)
     differences: dict[str, list[str]] = field(default_factory=dict)
@@ -62,6 +64,7 @@ class Ledger:
         self._hazards: dict[str, str] = {}
         self._layers: Counter[str] = Counter()
         self._layers_apart: Counter[str] = Counter()
+        self.frames = Frames()
         self.changes = 0  # grows with each event that is worth logging the report for
 
     def _row(self, source: Source, eager: bool = False) -> _Row:
@@ -87,6 +90,9 @@ class Ledger:
     def advise(self, topic: str, advice: str | None) -> None:
         with self._lock:
             self._advice.update({topic: advice} if advice else {})
+
+    def has_advised(self, topic: str) -> bool:
+        return topic in self._advice
 
     def explain_eager(self, source: Source, why: Callable[[], str | None]) -> None:
         """Note why a kernel ran outside Inductor. Its first reason is the one kept."""
@@ -119,10 +125,16 @@ class Ledger:
         with self._lock:
             self._row(source).counts[what] += 1
 
-    def defined(self, definition: Definition) -> None:
-        """Note a definition that was emitted."""
+    def key_of(self, source: Source) -> tuple[str, ...] | None:
+        """The author's tuning key. None if it is unknown, as for a graph from the cache."""
+        with self._lock:
+            return self._row(source).key
+
+    def defined(self, definition: Definition, key: tuple[str, ...] | None) -> None:
+        """Note a definition that was emitted, and the author's tuning key."""
         with self._lock:
             row = self._row(definition.source)
+            row.key = key
             row.counts["definitions"] += 1
             row.compare(definition)
 
@@ -174,6 +186,7 @@ class Ledger:
                 hazards=dict(self._hazards),
                 layers=dict(self._layers),
                 layers_kept_apart=dict(self._layers_apart),
+                frames=self.frames.read(clear=clear),
             )
             # A stage that is still left to stock keeps its reason.
             self._fallbacks = {

@@ -105,7 +105,9 @@ class Observer:
         """A kernel is being tuned for these values."""
         problems = self._ledger.tuned(source, scalars, eager=eager)
         with self._catch_faults():
-            text = advice.retuning(source.name, problems, eager=eager)
+            text = advice.retuning(
+                source.name, problems, None if eager else self._ledger.key_of(source), eager=eager
+            )
             self._ledger.advise(f"retuning {source.name}", text)
 
     def note_binaries(self, path: str, built: Callable[[], list[tuple[Fields, Any, bool]]]) -> None:
@@ -123,7 +125,7 @@ class Observer:
         config = {names[path[0]]: repr(value) for path, value in constants if len(path) == 1}
         config.update({n: repr(getattr(kernel.metadata, n)) for n in ("num_stages", "num_warps")})
         self._ledger.built(source, [BinaryReport(config, kernel, True)], eager=True)
-        self._ledger.explain_eager(source, advice.why_outside_inductor)
+        self._ledger.explain_eager(source, self._why_eager)
 
     def note_tuned(self, source: Source, compiled: Mapping[Fields, Any], winner: object) -> None:
         """An eager launch has been given its winner. ``compiled`` has Triton's kernels."""
@@ -131,8 +133,11 @@ class Observer:
         built = [BinaryReport(dict(each), compiled[each], each == winner) for each in configs]
         if built:
             self._ledger.built(source, built, eager=True)
-            self._ledger.explain_eager(source, advice.why_outside_inductor)
+            self._ledger.explain_eager(source, self._why_eager)
             self._publish()
+
+    def _why_eager(self) -> str | None:
+        return advice.why_outside_inductor(self._ledger.frames.why_uncompiled)
 
     @contextlib.contextmanager
     def publishing_afterwards(self) -> Iterator[None]:

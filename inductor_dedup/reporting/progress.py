@@ -52,20 +52,25 @@ class Progress:
 
     def __init__(self, *, enabled: bool) -> None:
         self._enabled = enabled
-        self._began = self._last_active = self._last_line = -float("inf")
+        self._began = 0.0  # when the run would have begun, had it no pauses
+        self._last_active = self._last_line = -float("inf")
+        self._depth = 0  # of the tasks that are open
 
     @contextlib.contextmanager
     def task(self, title: str, total: int) -> Iterator[None]:
         """Around the work on one kernel's configs."""
         shown = self._enabled and total > 0 and sys.stderr and not machine.rank()
-        if time.monotonic() - self._last_active > _PAUSE_SECONDS and _current.get() is None:
-            self._began = time.monotonic()
+        if self._depth == 0:  # a pause is the program's own work
+            pause = time.monotonic() - self._last_active
+            self._began = time.monotonic() if pause > _PAUSE_SECONDS else self._began + pause
+        self._depth += 1
         task = _Task(self, f"inductor_dedup: {title}", total)
         try:
             with scoped(_current, task if shown else None):
                 tick()
                 yield
         finally:
+            self._depth -= 1
             self._last_active = time.monotonic()
             if task.bar is not None:
                 task.bar.close()

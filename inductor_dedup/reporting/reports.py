@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import layout
+from .frames import FrameReport
 
 FORMAT_VERSION = 1
 
@@ -93,11 +94,13 @@ class Report:
     hazards: dict[str, str] = field(default_factory=dict)  # kernel: why it was left to eager
     layers: dict[str, int] = field(default_factory=dict)  # pieces "found", and "compiled"
     layers_kept_apart: dict[str, int] = field(default_factory=dict)  # by "what: why", how often
+    frames: tuple[FrameReport, ...] = ()  # that Dynamo met, the costliest first
 
     def to_dict(self) -> dict[str, Any]:
         """Plain dicts, lists, strings and numbers."""
         kernels = [kernel.to_dict() for kernel in self.kernels]
-        return {"version": FORMAT_VERSION, **vars(self), "kernels": kernels}
+        frames = [dict(vars(frame)) for frame in self.frames]
+        return {"version": FORMAT_VERSION, **vars(self), "kernels": kernels, "frames": frames}
 
     def to_json(self, indent: int | None = 2) -> str:
         """``to_dict()`` as JSON."""

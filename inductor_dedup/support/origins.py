@@ -31,6 +31,12 @@ def is_users(module: object) -> bool:
     return not is_library(module) and package_of(module) not in ("numpy", "inductor_dedup")
 
 
+def is_compiled_call(frame: types.FrameType) -> bool:
+    """Whether this is the frame that ``torch.compile`` puts around the user's function."""
+    module = frame.f_globals.get("__name__")
+    return frame.f_code.co_name == "compile_wrapper" and module == "torch._dynamo.eval_frame"
+
+
 def closure_of(function: types.FunctionType) -> dict[str, Any]:
     """The variables that a function has captured, without those that are not assigned yet."""
     variables = {}

@@ -1,0 +1,95 @@
+"""Dynamo's internals, as this folder uses them.
+
+A *translator* traces one Python frame. The *root* one has the frame that Dynamo is compiling, and
+each function that it inlines gets another.
+"""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
+
+from ..support.origins import is_compiled_call
+from ..support.patching import find
+
+__all__ = ["OutputGraph", "Translator"]
+
+Unsupported = find("torch._dynamo.exc:Unsupported")
+SkipFrame = find("torch._dynamo.exc:SkipFrame")
+TraceAfresh = find("torch._dynamo.exc:UnspecializeRestartAnalysis")  # it forgets every break too
+
+_settings = find("torch._dynamo:config")
+_inductor_settings = find("torch._inductor:config")
+_FrameResult = find("torch._dynamo.types:ConvertFrameReturn")
+_SKIP = find("torch._dynamo.types:FrameAction.SKIP")
+_WITH_ALL_THAT_IT_CALLS = find("torch._dynamo.types:FrameExecStrategy")(_SKIP, _SKIP)
+_set_strategy = find("torch._dynamo.eval_frame:set_code_exec_strategy")
+_codes_to_reset = find("torch._dynamo.convert_frame:input_codes")
+
+
+def translators(innermost: Translator) -> list[Translator]:
+    """The translators that are at work, from the root to this one."""
+    found = [innermost]
+    while found[-1].parent is not None:
+        found.append(found[-1].parent)
+    return found[::-1]
+
+
+def may_break(tx: Translator) -> bool:
+    """Whether a graph break is allowed here, and leaves nothing but some code uncompiled.
+
+    Inside a checkpoint or a ``cond`` it would undo the whole of that, or be an error. A package,
+    which torch's own precompile makes, has to see each break for itself.
+    """
+    output = tx.output
+    return not (
+        tx.one_graph
+        or tx.error_on_graph_break
+        or output.export
+        or output.package is not None
+        or output.current_tracer is not output.root_tracer
+    )
+
+
+def breaks_inside_calls() -> bool:
+    """Whether Dynamo resumes within an inlined function, and so never traces one again."""
+    return bool(_settings.nested_graph_breaks)
+
+
+def has_only_static_shapes() -> bool:
+    """Whether the user has asked for a compile at each size, as ``dynamic=False`` does."""
+    return bool(_settings.assume_static_by_default and not _settings.automatic_dynamic_shapes)
+
+
+def uses_cuda_graphs(output: OutputGraph) -> bool:
+    """Whether this graph's backend was asked to capture it."""
+    options = getattr(output.compiler_fn, "get_compiler_config", dict)()
+    return bool(options.get("triton.cudagraphs", _inductor_settings.triton.cudagraphs))
+
+
+def running_frames() -> Iterator[FrameType]:
+    """The Python frames above this one, up to and with the nearest call of a compiled function."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        yield frame
+        if is_compiled_call(frame):
+            return
+
+
+def never_compile(code: CodeType) -> None:
+    """Until torch's caches are reset, a frame of this code runs uncompiled, with all that it calls.
+
+    Dynamo still inlines it into a caller's graph, where it can.
+    """
+    _codes_to_reset.add(code)
+    _set_strategy(code, _WITH_ALL_THAT_IT_CALLS)
+
+
+def not_compiled(*, ever: bool) -> Any:
+    """What has Dynamo run a frame uncompiled, with all that it calls: this once, or ``ever``."""
+    return _FrameResult(frame_exec_strategy=_WITH_ALL_THAT_IT_CALLS, apply_to_code=ever)
