@@ -3,6 +3,7 @@
 python dev.py test [--all] [--torch VERSION|all] [pytest's arguments]
 python dev.py verify [--torch VERSION] [--jobs N] [MODEL/TASK[/KERNELS] ...]
 python dev.py benchmark [--torch VERSION] [cold_compile.py's arguments]
+python dev.py jobs [--torch VERSION] [jobs.py's arguments]
 python dev.py hosts [pytest's arguments]
 python dev.py lint
 python dev.py package
@@ -22,6 +23,7 @@ ROOT = Path(__file__).resolve().parent
 DEFAULT_TORCH = "2.11.0"
 EVERY_TORCH = ("2.9.*", "2.10.*", "2.11.*", "2.12.*", "2.13.*", "2.14.*", "2.15.*", "2.16.*")
 HOSTS = ("vllm==0.35.0", "sglang==0.5.23")  # each brings the torch that it pins
+BENCHMARKS = {"benchmark": "cold_compile.py", "jobs": "jobs.py"}
 CORRECTIONS = ("test/mends", "test/codegen/test_cases.py")
 SMOKE_TEST = """
 import sys, inductor_dedup, inductor_dedup.testing.inductor
@@ -69,7 +71,9 @@ def check_package(python: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__, add_help=False, allow_abbrev=False)
-    parser.add_argument("task", choices=["test", "verify", "benchmark", "hosts", "lint", "package"])
+    parser.add_argument(
+        "task", choices=["test", "verify", "benchmark", "jobs", "hosts", "lint", "package"]
+    )
     parser.add_argument("--torch", default=DEFAULT_TORCH)
     options, rest = parser.parse_known_args()
     # Tests and samples start many processes, and each would otherwise compile torch's source.
@@ -89,8 +93,8 @@ def main() -> None:
             run(python, "-m", "pytest", "-n", processes, "--dist", "worksteal", *rest)
         elif options.task == "verify":
             run(python, "-m", "verify", *rest)
-        elif options.task == "benchmark":
-            run(python, ROOT / "benchmarks" / "cold_compile.py", *rest, cwd=Path.cwd())
+        elif script := BENCHMARKS.get(options.task):
+            run(python, ROOT / "benchmarks" / script, *rest, cwd=Path.cwd())
         elif options.task == "lint":
             run(python, "-m", "ruff", "check", ".")
             run(python, "-m", "ruff", "format", "--check", ".")

@@ -3,13 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
-import os
 import shutil
-import signal
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +12,7 @@ from typing import Any, NamedTuple
 
 import cores
 from catalogue import SERVING, WORKLOADS
+from launching import start_on, stop
 from modes import MODES
 from releases import ROOT, search_path
 
@@ -98,24 +94,14 @@ class Process:
         if mode.caches_from:
             restore_cache(cache, records_only=mode.records_only)
         releases = search_path(WORKLOADS[sample.workload].releases, options.releases)
-        path = [ROOT, *releases, os.environ.get("PYTHONPATH", "")]
-        environment = {
-            **{k: v for k, v in os.environ.items() if not k.startswith("INDUCTOR_DEDUP")},
-            "PYTHONPATH": os.pathsep.join(map(str, path)),
-            "HF_HUB_OFFLINE": "1",
-            "TORCHINDUCTOR_CACHE_DIR": str(cache),
-            "TRITON_CACHE_DIR": str(cache / "triton"),
-            "TORCHINDUCTOR_COMPILE_THREADS": str(self.workers),
-        }
-        with (self.folder / "log").open("w") as log:
-            self.popen = subprocess.Popen(
-                [sys.executable, SAMPLE_SCRIPT, self.folder],
-                env=environment,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                preexec_fn=lambda: os.sched_setaffinity(0, cpus),
-            )
+        self.popen = start_on(
+            cpus,
+            SAMPLE_SCRIPT,
+            self.folder,
+            path=[ROOT, *releases],
+            cache=cache,
+            workers=self.workers,
+        )
 
     def is_due(self) -> bool:
         """Whether it has ended or passed its limit, which runs from when its own clock started."""
@@ -127,10 +113,7 @@ class Process:
 
     def end(self) -> Outcome:
         """Kills whatever is left of it, and collects what it measured."""
-        status = self.popen.poll()
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.popen.pid, signal.SIGKILL)
-        self.popen.wait()
+        status = stop(self.popen)
         log = (self.folder / "log").read_text(errors="replace")
         failure = f"{log[-3000:]}exit status {status}" if status else None
         common = {**self.sample._asdict(), "cpus": self.cpus, "workers": self.workers}

@@ -46,6 +46,7 @@ def _passes(case: Case, mode: str, samples: dict[str, Future[Sample]]) -> bool:
     worst = max(ours.errors, key=lambda name: share_of_stocks_error(stock, ours, name))
     print(
         f"{'FAILED' if found else 'ok':8}{case!s:36}{mode:8}{ours.pieces:3} pieces"
+        f"{ours.uncompiled:2} uncompiled{ours.foreseen:3} foreseen"
         f"{ours.calls.total():5} calls{len(ours.errors):4} tensors, at worst"
         f" {share_of_stocks_error(stock, ours, worst):.2f} times stock's error"
         f" ({ours.errors[worst]:.3g})",

@@ -10,6 +10,7 @@ TASKS = {
     "autocast": "training of float32 weights under autocast",
     "checkpoint": "training in bfloat16, with activation checkpointing",
     "dynamic": "training in bfloat16, compiled for any length",
+    "job": "training in bfloat16 with the model's own loss, at three lengths",
 }
 KERNELS = {
     "liger": "Liger's default patches, whose RoPE breaks the graph in every layer",
@@ -42,7 +43,9 @@ _WAYS = {
         *("infer/liger-whole", "train/liger-whole", "autocast/liger-whole"),
         *("checkpoint/liger-whole", "dynamic/liger-whole", "train/liger", "train"),
     ],
-    "qwen3": ["train/liger-whole", "infer/liger", "checkpoint/liger", "autocast"],
+    "qwen3": ["train/liger-whole", "infer/liger", "checkpoint/liger", "autocast"]
+    + ["job/liger", "job/liger-whole"],
+    "qwen3_moe": ["job/liger"],
     "gemma3_text": ["train/liger-whole", "train"],
     "mistral": ["autocast/liger-whole", "checkpoint"],
     "phi3": ["train/liger-whole", "infer"],

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .cases import Case
 
 VOCABULARY = 256
+EXPERTS = 4
 PATCH = 16  # pixels
 
 Batch = dict[str, Tensor]
@@ -37,6 +38,17 @@ def build(case: Case, size: Size) -> tuple[nn.Module, Batch]:
     if case.kernels:
         _patch_in_liger(case)
     return _from_transformers(case, size)
+
+
+def batches(case: Case, batch: Batch) -> list[Batch]:
+    """A job gets shorter batches too."""
+    if case.task != "job":
+        return [batch]
+    tokens = batch["input_ids"].shape[1]
+    lengths = tokens, tokens * 3 // 4, tokens * 5 // 8
+    return [
+        {name: each[:, :length].contiguous() for name, each in batch.items()} for length in lengths
+    ]
 
 
 def _images(size: Size) -> Tensor:
@@ -84,13 +96,19 @@ def _from_transformers(case: Case, size: Size) -> tuple[nn.Module, Batch]:
         "patch_size": PATCH,
         "pad_token_id": 0,
         "use_cache": False,
+        # Every token goes to every expert, or rounding would send some to others.
+        **dict.fromkeys(("num_experts", "num_local_experts", "num_experts_per_tok"), EXPERTS),
+        "moe_intermediate_size": size.width,
     }
     usual = transformers.AutoConfig.for_model(case.model)
     values = usual.to_dict()
     settings = {name: wanted[name] for name in wanted if name in {*values, *usual.attribute_map}}
     settings |= {name: 0.0 for name in values if "drop" in name and type(values[name]) is float}
+    if case.task == "job":  # Liger's loss takes a chunk for each width in the vocabulary
+        settings["vocab_size"] = 8 * size.width
     config = transformers.AutoConfig.for_model(case.model, **settings)
-    model = transformers.AutoModel.from_config(config)
+    kind = transformers.AutoModelForCausalLM if case.task == "job" else transformers.AutoModel
+    model = kind.from_config(config)
     if case.task == "checkpoint":
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if model.main_input_name == "pixel_values":
@@ -98,4 +116,6 @@ def _from_transformers(case: Case, size: Size) -> tuple[nn.Module, Batch]:
     batch = {"input_ids": torch.randint(3, VOCABULARY, (2, size.tokens))}
     if config.is_encoder_decoder:
         batch["decoder_input_ids"] = torch.randint(3, VOCABULARY, (2, size.tokens))
+    if case.task == "job":
+        batch["labels"] = batch["input_ids"].masked_fill(batch["input_ids"] % 8 == 0, -100)
     return model, batch

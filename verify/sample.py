@@ -33,6 +33,7 @@ def measure(case: Case, mode: str, scratch: str) -> Sample:
     """Samples share only Triton's cache, whose keys are the binaries' own source and options."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=scratch)
     os.environ["TRITON_CACHE_DIR"] = os.path.join(scratch, "triton")
+    os.environ["LIGER_FUSED_MOE_AUTOTUNE"] = "0"  # or one sample builds 200 binaries
     logging.disable(logging.WARNING)  # stock logs a traceback for each of some of Liger's launches
     warnings.simplefilter("ignore")
     try:
@@ -52,7 +53,7 @@ def _measure(case: Case, mode: str) -> Sample:
 
     exact = copy.deepcopy(model).float()
     exact_batch = {name: _cast(tensor, torch.float32) for name, tensor in batch.items()}
-    wanted = _step(exact, exact, exact_batch, autocast=False)
+    wanted = _steps(exact, exact, models.batches(case, exact_batch), autocast=False)
 
     # Inductor pads a matmul if that wins a benchmark, so two runs of stock would differ too.
     torch._inductor.config.force_shape_pad = True
@@ -61,18 +62,41 @@ def _measure(case: Case, mode: str) -> Sample:
     if case.task == "dynamic":
         for tensor in batch.values():
             torch._dynamo.maybe_mark_dynamic(tensor, 1)
+    # Stock miscompiles Liger's loss, so a job is held to the uncompiled model's error.
+    run = model if case.task == "job" and settings is None else torch.compile(model)
     with recording_calls() as calls:
-        got = _step(torch.compile(model), model, batch, autocast=case.task == "autocast")
+        got = _steps(run, model, models.batches(case, batch), autocast=case.task == "autocast")
     # Where eager leaves an unused parameter's gradient at None, a compiled graph gives zeros.
     errors = {name: _distance(got[name], wanted.get(name, 0 * got[name])) for name in got}
     if case.task == "checkpoint":
         # Stock saves a tensor that it wrongly takes a kernel to write, where we recompute it.
         calls = Counter(set(calls))
-    return Sample(errors, calls, pieces=inductor_dedup.report().layers.get("found", 0))
+    elif case.task == "job":
+        calls = Counter()
+    report = inductor_dedup.report().to_dict()
+    return Sample(
+        errors,
+        calls,
+        pieces=report["layers"].get("found", 0),
+        uncompiled=sum(bool(frame["uncompiled_because"]) for frame in report.get("frames", ())),
+        foreseen=report["avoided"].get("traces", 0),
+    )
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def _steps(
+    run: Callable[..., Any], model: nn.Module, batches: list[models.Batch], *, autocast: bool
+) -> dict[str, Tensor]:
+    """What `_step` gives for each batch. The names of later ones say which."""
+    found = {}
+    for index, batch in enumerate(batches):
+        model.zero_grad()
+        tensors = _step(run, model, batch, autocast=autocast)
+        found |= {f"{name}, step {index + 1}" if index else name: t for name, t in tensors.items()}
+    return found
 
 
 def _step(

@@ -23,6 +23,8 @@ class Sample:
     errors: dict[str, float]  # from eager float32, of the output and of each gradient
     calls: Counter[str]  # of the ops that Inductor does not generate
     pieces: int  # calls of shared layers
+    uncompiled: int = 0  # functions that were left to eager
+    foreseen: int = 0  # graph breaks that were not traced again
 
 
 def faults(stock: Sample, ours: Sample) -> list[str]:

@@ -183,8 +183,9 @@ class Breaks:
         try:
             with original(tx):
                 yield
-        except dynamo.Unsupported as error:
+        except dynamo.Unsupported as raised:
             with self._catch_faults():
+                error = dynamo.cause_of(raised)
                 if attempt.error is None or attempt.error() is not error:
                     attempt.error = weakref.ref(error)
                     attempt.failures = []

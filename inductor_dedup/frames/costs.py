@@ -120,7 +120,7 @@ class Costs:
         if _LIMIT.match(error.msg):
             this.note(uncompiled_because=advice.AT_THE_LIMIT)
             return
-        cause = error.__cause__ if isinstance(error.__cause__, dynamo.Unsupported) else error
+        cause = dynamo.cause_of(error)
         this.note(compiles=1, breaks=1, graph_break=_with_line(cause.msg, cause.real_stack))
 
     def _recompiling(self, original: Stock, /, *args: Any, **kwargs: Any) -> Any:

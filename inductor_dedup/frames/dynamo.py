@@ -7,6 +7,7 @@ each function that it inlines gets another.
 from __future__ import annotations
 
 import inspect
+import re
 import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -24,6 +25,7 @@ Unsupported = find("torch._dynamo.exc:Unsupported")
 SkipFrame = find("torch._dynamo.exc:SkipFrame")
 TraceAfresh = find("torch._dynamo.exc:UnspecializeRestartAnalysis")  # it forgets every break too
 
+_CANNOT_RESUME = re.compile("Graph break under GenericContextWrappingVariable|graph break in loop")
 _settings = find("torch._dynamo:config")
 _inductor_settings = find("torch._inductor:config")
 _FrameResult = find("torch._dynamo.types:ConvertFrameReturn")
@@ -55,6 +57,13 @@ def may_break(tx: Translator) -> bool:
         or output.package is not None
         or output.current_tracer is not output.root_tracer
     )
+
+
+def cause_of(error: Any) -> Any:
+    """The failure behind this one, if this only says that a block or a loop cannot be resumed."""
+    while _CANNOT_RESUME.search(error.msg) and isinstance(error.__context__, Unsupported):
+        error = error.__context__
+    return error
 
 
 def breaks_inside_calls() -> bool:

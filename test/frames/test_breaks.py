@@ -162,16 +162,14 @@ def test_a_frame_that_fails_only_in_its_second_call(device):
 
 
 def test_a_failure_that_only_the_outer_frame_meets(device):
-    """Dynamo knows the `id` of an object that it is given, but not of one that it makes."""
+    """Dynamo can set the `data` of a graph's input, but not of a tensor that the graph makes."""
 
-    def inner(x, tag):
-        return layers(x) + bool(id(tag))
+    def inner(x):
+        y = layers(x)
+        setattr(x, "data", y)  # noqa: B010, a call
+        return x + 1
 
-    def outer(x):
-        return inner(x, Manager())
-
-    ours, stocks = traces_with_and_without(outer, device, sizes=(16,))
-    assert ours == stocks
+    assert traces_with_and_without(lambda x: inner(x + 1), device, sizes=(16,)) == (2, 2)
 
 
 def test_a_failure_is_not_foreseen_in_a_later_call(device):
@@ -190,7 +188,7 @@ def test_a_failure_is_not_foreseen_in_a_later_call(device):
     inductor_dedup.install(strict=True)
     x = ramp(16, device)
     for function in (inner, outer):
-        torch.compile(function, backend='eager')(x)
+        torch.compile(function, backend="eager")(x)
     settings["breaks"] = False
     inductor_dedup.report(clear=True)
     x = ramp(24, device)

@@ -59,6 +59,12 @@ gappy = custom_op("gappy", lambda x: with_gaps(x).copy_(x), fake=lambda x: with_
 plain = custom_op("plain", torch.clone)
 
 
+def checkpointed_between_activations(layers, x):
+    for layer in layers:
+        x = checkpoint(lambda x, layer=layer: layer(x.sin()).cos(), x, use_reentrant=False)
+    return x
+
+
 def with_gaps(x):
     return x.new_empty_strided(x.shape, (2 * WIDTH, 1))
 
@@ -350,6 +356,9 @@ PROGRAMS = {
         WHOLE,
         detail="_saved_tensors_hooks_disable",
         around=with_own_gradient,
+    ),
+    "checkpoints with no kernel at their edges": Program(
+        Reason.NO_CUT, WHOLE, around=checkpointed_between_activations
     ),
     "a setting": setting("_inductor.memory_planning"),
     "a memory budget": setting("_functorch.activation_memory_budget", 0.5),

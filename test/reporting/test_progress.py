@@ -9,6 +9,7 @@ import struct
 import sys
 import termios
 import threading
+import time
 
 import pytest
 from cases import ramp
@@ -76,6 +77,19 @@ def test_silence(why, device, no_cubins, at_once, monkeypatch):
         monkeypatch.setenv(*{"setting": ("INDUCTOR_DEDUP_PROGRESS", "Off")}.get(why, ("RANK", "1")))
     inductor_dedup.install(strict=True)
     assert shown(lambda: run_eagerly(autotuned(function=copy_of_scale()), ramp(100, device))) == ""
+
+
+def test_the_programs_own_time_is_not_counted(device, no_cubins, installed, at_once, monkeypatch):
+    clock, pauses = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600 * len(pauses))
+    monkeypatch.setattr(progress, "_PAUSE_SECONDS", 7200)
+
+    def work():
+        for size in (100, 200):
+            run_eagerly(autotuned(function=copy_of_scale()), ramp(size, device))
+            pauses.append(None)
+
+    assert max(map(int, re.findall(r"(\d+) s so far", shown(work)))) < 3600
 
 
 def test_a_full_log_does_not_end_the_program(device, installed, at_once, monkeypatch):
