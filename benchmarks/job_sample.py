@@ -52,6 +52,7 @@ class Clock:
             del report["kernels"]
             self.save(seconds=sum(self.steps), report=report, cache=counters["aot_autograd"])
             (self._folder / "started").unlink()
+            torch.cuda.empty_cache()  # many samples may be waiting
             fcntl.flock(self._gpu_lock, fcntl.LOCK_EX)  # which first gives up the shared lock
         self._began = time.perf_counter()
 

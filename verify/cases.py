@@ -43,8 +43,10 @@ _WAYS = {
         *("infer/liger-whole", "train/liger-whole", "autocast/liger-whole"),
         *("checkpoint/liger-whole", "dynamic/liger-whole", "train/liger", "train"),
     ],
-    "qwen3": ["train/liger-whole", "infer/liger", "checkpoint/liger", "autocast"]
-    + ["job/liger", "job/liger-whole"],
+    "qwen3": [
+        *("train/liger-whole", "infer/liger", "checkpoint/liger", "autocast"),
+        *("job/liger", "job/liger-whole"),
+    ],
     "qwen3_moe": ["job/liger"],
     "gemma3_text": ["train/liger-whole", "train"],
     "mistral": ["autocast/liger-whole", "checkpoint"],
