@@ -140,7 +140,7 @@ def wrap_frames(context: Wiring, patches: Patches) -> None:
         with context.observer.part("dynamo"):
             return _inside([*wrappers, stages.stack], original)(*args, **kwargs)
 
-    patches.wrap("torch._dynamo.convert_frame:_compile", compile_frame, "code")
+    patches.wrap("torch._dynamo.convert_frame:_compile", compile_frame, "code", "globals", "locals")
 
 
 def wrap_graphs(context: Wiring, patches: Patches) -> None:

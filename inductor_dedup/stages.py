@@ -47,6 +47,7 @@ TABLE = (  # in the order of attaching
     Stage("cdiv", "tracing.cdiv:attach"),
     Stage("grids", "tracing.grids:Grids", _TRACED),
     Stage("shapes", "backports.shapes:attach", _TRACED),
+    Stage("diagnostics", "backports.diagnostics:attach"),
     Stage("stack", "support.stack:attach", ("frame_hook",)),
     Stage("aot_key", "caches.aot_key:attach"),
     Stage("decompose", "tracing.decompose:attach"),

@@ -78,7 +78,7 @@ def has_only_static_shapes() -> bool:
 
 def uses_cuda_graphs(output: OutputGraph) -> bool:
     """Whether this graph's backend was asked to capture it."""
-    options = getattr(output.compiler_fn, "get_compiler_config", dict)()
+    options: dict[str, Any] = getattr(output.compiler_fn, "get_compiler_config", dict)()
     return bool(options.get("triton.cudagraphs", _inductor_settings.triton.cudagraphs))
 
 

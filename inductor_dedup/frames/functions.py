@@ -7,53 +7,78 @@ it can of that, between the graph breaks. Each frame that it meets there is a *f
 from __future__ import annotations
 
 import inspect
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from types import CodeType
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+from ..support.memo import Memo
 from ..support.origins import is_users
 from .dynamo import running_frames
+from .fusion import Traffic
 
-_APPLY = torch.autograd.Function.apply.__func__.__code__
 
+@dataclass
+class Function:
+    """What is known of one Function's fragments."""
 
-@dataclass(frozen=True)
-class RunningFunction:
     name: str
     forward: CodeType  # beneath its decorators, whose code other Functions share
     backward: CodeType | None
-    has_begun: bool  # if not, the frame is `forward` itself
+    traffic: Traffic = field(default_factory=Traffic)  # of the fragments before its first launch
+    is_compiled: bool | None = None  # None until it has launched a kernel
+
+    @property
+    def runs_as_written(self) -> bool:
+        return self.is_compiled is False
 
 
-def _code_of(cls: type, method: str) -> CodeType | None:
-    code = getattr(inspect.unwrap(getattr(cls, method)), "__code__", None)
-    return code if code is not None and code.co_name == method else None
+def _code_of(method: Any) -> CodeType | None:
+    """None for torch's own method, and for one that the user has asked to have compiled."""
+    function = inspect.unwrap(method)
+    if hasattr(method, "_torchdynamo_orig_callable") or not inspect.isfunction(function):
+        return None
+    return function.__code__ if is_users(function.__module__) else None
 
 
-def _identity(code: CodeType) -> tuple[str, str, int]:
-    """What Dynamo's rewriting of some code leaves as it was."""
-    return code.co_filename, code.co_name, code.co_firstlineno
-
-
-def function_around(code: CodeType) -> RunningFunction | None:
-    """The innermost Function whose ``forward`` is about to run ``code``, or is that code.
-
-    One that is given a function or a module does not count. Like a checkpoint, it runs code that
-    its author never saw.
-    """
-    callers = set()
-    for frame in running_frames():
-        if frame.f_code is _APPLY:
-            cls, args = frame.f_locals["cls"], frame.f_locals["args"]
-            forward = _code_of(cls, "forward")
-            if forward is None or not is_users(cls.__module__) or any(map(callable, args)):
-                return None
-            has_begun = _identity(forward) in callers
-            if not has_begun and code is not forward:
-                return None
-            is_own = cls.backward is not torch.autograd.Function.backward
-            backward = _code_of(cls, "backward") if is_own else None
-            return RunningFunction(cls.__name__, forward, backward, has_begun)
-        callers.add(_identity(frame.f_code))
+def _function_with(forward: CodeType) -> Function | None:
+    kinds = torch.autograd.Function.__subclasses__()
+    for kind in kinds:  # which grows, by their subclasses
+        if _code_of(kind.forward) is forward:
+            backward = _code_of(kind.backward)
+            is_its_own = backward is not None and backward.co_name == "backward"
+            return Function(kind.__name__, forward, backward if is_its_own else None)
+        kinds += kind.__subclasses__()
     return None
+
+
+def _identity(code: CodeType) -> tuple[str, int]:
+    """What Dynamo's rewriting of some code leaves as it was."""
+    return code.co_filename, code.co_firstlineno
+
+
+class Functions:
+    """The Functions whose ``forward`` Dynamo has met as a frame."""
+
+    def __init__(self, memo: Memo[Function]) -> None:
+        self._known = memo  # by the identity of `forward`
+
+    def around(self, code: CodeType, arguments: Mapping[str, Any]) -> Function | None:
+        """The Function whose ``forward`` is this frame, or else the innermost that is running.
+
+        One that is given a function or a module does not count. Like a checkpoint, it runs code
+        that its author never saw.
+        """
+        if code.co_name == "forward" and "self" not in arguments:
+            known = self._known.get(_identity(code))
+            if known and known.forward is code:
+                return known
+            given = (arguments.get(name) for name in code.co_varnames)
+            if (new := _function_with(code)) and not any(map(callable, tree_leaves([*given]))):
+                self._known.put(_identity(code), new)
+                return new
+        callers = (frame.f_code for frame in running_frames() if frame.f_code.co_name == "forward")
+        return next(filter(None, (self._known.get(_identity(each)) for each in callers)), None)

@@ -24,19 +24,11 @@ from ..support.scoping import scoped
 from ..tracing.launch import TracedLaunch
 from . import dynamo
 from .dynamo import OutputGraph
-from .functions import RunningFunction, function_around
-from .fusion import Traffic, traffic_of
+from .functions import Function, Functions
+from .fusion import traffic_of
 from .trips import Run, Site, Trips
 
 COMPILED_TRIP_COUNTS = 2  # of a loop outside a Function, as for training and for evaluation
-
-
-@dataclass
-class _Function:
-    """What is known of one Function's fragments."""
-
-    traffic: Traffic = field(default_factory=Traffic)  # of those before its first launch
-    is_compiled: bool | None = None  # None until it has launched a kernel
 
 
 @dataclass
@@ -53,8 +45,17 @@ class _Frame:
     """The frame that Dynamo is compiling."""
 
     code: CodeType
-    function: RunningFunction | None
+    function: Function | None
     trips: Trips | None = None  # None until it launches a kernel
+
+    @property
+    def is_forward(self) -> bool:
+        """If so, it may yet trace whole. Any other frame of a Function is a fragment."""
+        return self.function is not None and self.function.forward is self.code
+
+    @property
+    def runs_as_written(self) -> bool:
+        return self.function is not None and self.function.runs_as_written
 
 
 # Dynamo's frames lie between the start of a compile and the hooks that take part in it.
@@ -67,7 +68,7 @@ class Loops:
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context = context
         self._catch_faults = context.fault_catcher("loops")
-        self._functions: Memo[_Function] = context.memo()  # by the code of `forward`
+        self._functions = Functions(context.memo())
         self._loops: Memo[_Loop] = context.memo()  # by the root frame's code, and the site
 
     def compile_frame(self, original: Stock, code: CodeType, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,15 +76,14 @@ class Loops:
         frame = None
         if self._context.enabled():
             with self._catch_faults():
-                frame = _Frame(code, function_around(code))
-        function = frame.function if frame else None
-        if not self._runs_as_written(function):
+                _, arguments, *_ = args  # after the frame's globals
+                frame = _Frame(code, self._functions.around(code, arguments))
+        if frame is None or not frame.runs_as_written:
             with scoped(_frame, frame):
                 result = original(code, *args, **kwargs)
-            if not self._runs_as_written(function):
+            if frame is None or not frame.runs_as_written:
                 return result
-        assert function is not None
-        return dynamo.not_compiled(ever=not function.has_begun)
+        return dynamo.not_compiled(ever=frame.is_forward)
 
     def launch(self, launch: TracedLaunch) -> None:
         """Dynamo is tracing a launch."""
@@ -95,11 +95,11 @@ class Loops:
             if frame.trips is None or frame.trips.output is not tx.output:
                 frame.trips = Trips(tx.output)
             is_looping = frame.trips.note_launch(tx)
-            if is_looping and frame.function and frame.function.has_begun:
+            if is_looping and frame.function and not frame.is_forward:
                 self._judge(frame.function, tx.output)  # now, before the loop is unrolled
             loops = (self._loops.get((frame.code, Site.of(t))) for t in dynamo.translators(tx))
             must_break = any(loop and loop.is_left_out for loop in loops)
-        if self._runs_as_written(frame.function):
+        if frame.runs_as_written:
             _give_up()
         if must_break:
             hide_from_dynamo(launch.kernel)
@@ -113,50 +113,39 @@ class Loops:
         frame = _frame.get()
         if frame is None or not dynamo.may_break(output.root_tx):
             return
-        is_whole = frame.function and not (frame.function.has_begun or at_break)
-        function = None if is_whole else frame.function
+        function = None if frame.is_forward and not at_break else frame.function
         trips = frame.trips if frame.trips and frame.trips.output is output else None
         must_restart = False
         with self._catch_faults():
             if function and trips:
                 self._judge(function, output)
-            elif function and (known := self._known(function)).is_compiled is None:
-                known.traffic += traffic_of(output.graph.nodes)
+            elif function and function.is_compiled is None:
+                function.traffic += traffic_of(output.graph.nodes)
             if trips and not dynamo.has_only_static_shapes():
                 for site, runs in trips.by_site().items():
                     must_restart |= self._compare_trips(frame.code, function, site, runs)
-        if self._runs_as_written(function):
+        if frame.runs_as_written:
             _give_up()
         if must_restart:
             raise dynamo.TraceAfresh(restart_reason="a loop of launches has another length")
 
-    def _known(self, function: RunningFunction) -> _Function:
-        if (known := self._functions.get(function.forward)) is None:
-            self._functions.put(function.forward, known := _Function())
-        return known
-
-    def _runs_as_written(self, function: RunningFunction | None) -> bool:
-        known = self._functions.get(function.forward) if function else None
-        return known is not None and known.is_compiled is False
-
-    def _judge(self, function: RunningFunction, output: OutputGraph) -> None:
+    def _judge(self, function: Function, output: OutputGraph) -> None:
         """Decide whether a Function that launches kernels is worth compiling, if that is open."""
-        known = self._known(function)
-        if known.is_compiled is None:
-            traffic = known.traffic + traffic_of(output.graph.nodes)
-            known.is_compiled = traffic.is_worth_compiling or dynamo.uses_cuda_graphs(output)
-            if not known.is_compiled:
+        if function.is_compiled is None:
+            traffic = function.traffic + traffic_of(output.graph.nodes)
+            function.is_compiled = traffic.is_worth_compiling or dynamo.uses_cuda_graphs(output)
+            if not function.is_compiled:
                 self._run_as_written(function, "it has little to fuse")
 
-    def _run_as_written(self, function: RunningFunction, why: str) -> None:
-        self._known(function).is_compiled = False
+    def _run_as_written(self, function: Function, why: str) -> None:
+        function.is_compiled = False
         because = f"Dynamo cannot trace {function.name} whole, and {why}"
         for code in filter(None, (function.forward, function.backward)):
             dynamo.never_compile(code)
         self._context.ledger.frames.left_uncompiled(function.forward, because)
 
     def _compare_trips(
-        self, root: CodeType, function: RunningFunction | None, site: Site, runs: list[Run]
+        self, root: CodeType, function: Function | None, site: Site, runs: list[Run]
     ) -> bool:
         """Note this trace's trips at a site. Returns whether it now gets a graph break."""
         if (loop := self._loops.get((root, site))) is None:

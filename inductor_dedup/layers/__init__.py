@@ -66,7 +66,10 @@ class _Compile:
             self._is_planned = True
             with self._context.faults.catching("layers"):
                 try:
-                    self.folded = self._fold() if self.may_share else self._only_advise()
+                    if self.may_share:
+                        self.folded = self._fold()
+                    else:
+                        self._only_advise()
                 except UnshareableError as error:
                     self._kept_apart[_WHOLE, error.refusal] += 1
         self._caller.start_run()

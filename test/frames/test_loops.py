@@ -236,7 +236,7 @@ def test_a_function_that_runs_its_callers_code_is_untouched(device):
 
 
 def test_under_fullgraph_the_error_is_stocks(device):
-    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match=r"[Dd]ata-dep"):
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match=r"[Dd]ata-dep|Tensor\.item"):
         graphs_after_each(applying(Decorated), device, fullgraph=True)
 
 
