@@ -97,6 +97,8 @@ def faults(result: dict[str, Any]) -> Iterator[str]:
     """What makes a finished sample's figures unfit to quote."""
     if (result["error"] or 0) > TOLERANCE:
         yield "disagrees with stock"
+    if result.get("drift", 0) > TOLERANCE:
+        yield "changed its outputs while it was being tuned"
     if result["workload"] in SERVING and result["graphs"] != 1:
         yield "was traced more than once"
     if result["cudagraph_skips"]:

@@ -29,12 +29,17 @@ TIMED_ROUNDS = 5
 class Clock:
     """Times each step. Those after the job's start wait until they have the GPU to themselves."""
 
-    def __init__(self, folder: Path, gpu_lock: IO[str], first_steps: int) -> None:
+    def __init__(
+        self, folder: Path, gpu_lock: IO[str], first_steps: int, tuning_steps: int
+    ) -> None:
         self.steps: list[float] = []
         self.result: dict[str, Any] = {"graphs": []}
         self._folder = folder
         self._gpu_lock = gpu_lock
         self._first_steps = first_steps
+        self._tuning_steps = tuning_steps  # after them, if kernels are tuned in the background
+        self._is_in_background = tuning_steps > 0
+        self._waited = 0.0
         self._began: float | None = None
 
     def __call__(self) -> None:
@@ -48,9 +53,17 @@ class Clock:
             self.result["graphs"].append(counters["stats"]["unique_graphs"])
             self.save(first_steps=list(self.steps))
         if len(self.steps) == self._first_steps:
+            self.save(seconds=sum(self.steps))
+            if self._is_in_background:  # the next round then tunes
+                start = time.perf_counter()
+                inductor_dedup.finish_tuning()
+                self._waited = time.perf_counter() - start
+        if len(self.steps) == self._first_steps + self._tuning_steps:
             report = inductor_dedup.report().to_dict()
-            del report["kernels"]
-            self.save(seconds=sum(self.steps), report=report, cache=counters["aot_autograd"])
+            report["kernels"] = {k["name"]: [k["tunings"], k["seconds"]] for k in report["kernels"]}
+            if self._is_in_background:
+                self.save(settled_seconds=sum(self.steps) + self._waited)
+            self.save(report=report, cache=counters["aot_autograd"])
             (self._folder / "started").unlink()
             torch.cuda.empty_cache()  # many samples may be waiting
             fcntl.flock(self._gpu_lock, fcntl.LOCK_EX)  # which first gives up the shared lock
@@ -77,10 +90,16 @@ def measure(request: dict[str, Any], folder: Path, gpu_lock: IO[str]) -> None:
     later = lengths[:4]
     first = lengths * job.first_rounds
     rounds = WARM_ROUNDS + TIMED_ROUNDS if gpu else 0
-    clock = Clock(folder, gpu_lock, len(first))
+    tuning = lengths if (request["install"] or {}).get("search") == "background" else []
+    clock = Clock(folder, gpu_lock, len(first), len(tuning))
     clock.save(device=torch.cuda.get_device_name() if gpu else "stand-in", torch=torch.__version__)
     setup = Setup(
-        device, size, first + later * rounds, request["compiled"], request["cuda_graphs"], clock
+        device,
+        size,
+        first + tuning + later * rounds,
+        request["compiled"],
+        request["cuda_graphs"],
+        clock,
     )
     outputs = job.run(job, setup)
     clock.save(outputs=outputs[: len(first)], versions=imported_versions())

@@ -45,6 +45,9 @@ MODES = {
     "stock": Mode(),
     "dedup": Mode({}),
     "restart": Mode({}, caches_from="dedup"),
+    "background": Mode({"search": "background"}),
+    "uncompiled+dedup": Mode({}, compiled=False),
+    "uncompiled+background": Mode({"search": "background"}, compiled=False),
     "earlier": Mode({}, is_earlier=True),
     "dedup+graphs": Mode({}, cuda_graphs=True),
     "earlier+graphs": Mode({}, cuda_graphs=True, is_earlier=True),
@@ -89,7 +92,7 @@ class Process:
 
     def has_started(self) -> bool:
         """Whether it is past its first steps, and so needs no cores until its turn comes."""
-        return "seconds" in self.result()
+        return "report" in self.result()
 
     def result(self) -> dict[str, Any]:
         file = self.folder / "result.json"
@@ -159,6 +162,7 @@ def row(result: dict[str, Any], results: list[dict[str, Any]], limit: float | No
         result["mode"],
         shown(steps[0], 1),
         "failed" if result["failure"] else seconds,
+        shown(result.get("settled_seconds"), 1),
         shown(result.get("step_ms"), 1),
         shown(result.get("gpu_mib"), 0),
         str(graphs[-1]),
@@ -168,10 +172,10 @@ def row(result: dict[str, Any], results: list[dict[str, Any]], limit: float | No
 
 
 def render(results: list[dict[str, Any]], limit: float | None) -> str:
-    header = ["job", "mode", "first step", "start, s", "step, ms", "GPU MiB", "graphs"]
+    header = ["job", "mode", "first step", "start, s", "tuned, s", "step, ms", "GPU MiB", "graphs"]
     header += ["after step 2", "loss error"]
     ordered = sorted(results, key=lambda r: ([*JOBS].index(r["job"]), [*MODES].index(r["mode"])))
-    return table(header, [row(result, results, limit) for result in ordered], range(2, 9))
+    return table(header, [row(result, results, limit) for result in ordered], range(2, 10))
 
 
 def is_unfit(result: dict[str, Any], results: list[dict[str, Any]]) -> bool:

@@ -36,6 +36,8 @@ MODES = {
     "eager": Mode(eager=True),
     "eager+dedup": Mode({}, baseline="eager", eager=True),
     "eager+quick": Mode({"search": "quick"}, baseline="eager", eager=True),
+    "eager+background": Mode({"search": "background"}, baseline="eager", eager=True),
+    "eager+first": Mode({"search": "first"}, baseline="eager", eager=True),
     "eager+records": Mode({}, "eager", eager=True, caches_from="eager+dedup", records_only=True),
     "eager+ahead": Mode(
         {}, "eager", eager=True, caches_from="eager+dedup", records_only=True, ahead=True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import fcntl
 import json
+import math
 import os
 import resource
 import subprocess
@@ -136,6 +137,19 @@ def build_ahead() -> dict[str, Any]:
     return {**json.loads(printed[printed.index(b"{") :]), "seconds": time.perf_counter() - start}
 
 
+def settle(step: Callable[[], list[torch.Tensor]], start: float) -> dict[str, float]:
+    """Keeps stepping while any kernel is provisional. Each step is compared with the first here."""
+    if not inductor_dedup.report().provisional:
+        return {}
+    first = [corner(output) for output in step()]
+    drift = 0.0
+    while inductor_dedup.report().provisional:
+        for output, wanted in zip(map(corner, step()), first, strict=True):
+            error = float(((output - wanted).norm() / wanted.norm()).nan_to_num(math.inf))
+            drift = max(drift, error)
+    return {"settled_seconds": time.perf_counter() - start, "drift": drift}
+
+
 def measure(request: dict[str, Any], folder: Path, gpu_lock: IO[str]) -> Iterator[dict[str, Any]]:
     """Yields the result of the first step, then again with what later steps add to it."""
     if request["alone"]:
@@ -165,6 +179,7 @@ def measure(request: dict[str, Any], folder: Path, gpu_lock: IO[str]) -> Iterato
         outputs = [corner(output) for x in subject.inputs for output in step(x)]
         seconds = time.perf_counter() - start
         cpu_seconds = meters.cpu_seconds() - cpu_before
+        settled = settle(lambda: step(subject.inputs[-1]), start)
     torch.save(outputs, folder / "outputs.pt")
     result = {
         "device": torch.cuda.get_device_name() if gpu else "stand-in",
@@ -186,7 +201,8 @@ def measure(request: dict[str, Any], folder: Path, gpu_lock: IO[str]) -> Iterato
         "eager_benchmarked": sum(launch.eager for launch in seen.benchmarks),
         "workers_busy": eager.worker_seconds
         / len(os.sched_getaffinity(0))
-        / (eager.tuning_seconds or 1),
+        / (settled.get("settled_seconds") or eager.tuning_seconds or 1),
+        **settled,
         "workers_mib": eager.workers_mib,
         "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         "cudagraph_skips": counters["inductor"]["cudagraph_skips"],

@@ -181,8 +181,9 @@ def render(summary: dict[str, Any]) -> str:
         "Seconds by phase\n" + _table([{**row, **row["phases"]} for row in rows], phases),
         _versions(rows),
     ]
-    if with_workers := [row for row in rows if row.get("workers_mib") or row["winners_ratio"]]:
+    if with_workers := [row for row in rows if row.get("workers_busy") or row["winners_ratio"]]:
         columns = {
+            "tuned after, s": _field("settled_seconds", ".1f"),
             "workers busy": _field("workers_busy", ".0%"),
             "workers' MiB": _field("workers_mib", ".0f"),
             "winners' time": _field("winners_ratio", ".3f"),

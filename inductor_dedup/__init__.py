@@ -17,6 +17,7 @@ from .errors import (
     SettingsError,
     UnsupportedTorchError,
 )
+from .reporting.frames import FrameReport
 from .reporting.ledger import Ledger
 from .reporting.reports import BinaryReport, KernelReport, Report
 from .settings import Settings
@@ -30,12 +31,14 @@ __version__ = "0.2.0"
 __all__ = [
     "BinaryReport",
     "FallbackWarning",
+    "FrameReport",
     "KernelReport",
     "MiscompileWarning",
     "MissingRecordError",
     "Report",
     "SettingsError",
     "UnsupportedTorchError",
+    "finish_tuning",
     "install",
     "is_installed",
     "report",
@@ -80,8 +83,9 @@ def install(
             before another takes over. The default is 60.
         workers: how many processes build eager kernels, and compiled ones where Inductor has one
             compile thread. The default, ``"auto"``, follows Inductor's count.
-        search: ``"quick"`` builds and times only some of a kernel's configs. The default is
-            ``"full"``.
+        search: ``"quick"`` builds and times only some of a kernel's configs, and ``"first"``
+            builds one and never tunes. ``"background"`` runs an eager kernel with one config while
+            the others are built, and tunes it then. The default is ``"full"``.
         progress: False shows nothing on standard error during a long build or tuning.
         layers: ``"kernels"`` (the default) compiles each distinct layer once in graphs that launch
             a user kernel. ``"all"`` does so in every graph.
@@ -134,6 +138,18 @@ def uninstall() -> None:
         if _installation is not None:
             _installation.remove()
             _installation = None
+
+
+def finish_tuning() -> None:
+    """Wait for the builds of ``search="background"``, so that the next step settles every winner.
+
+    Call it between two steps, and run one more before you time them or capture a CUDA graph.
+    With any other ``search`` it does nothing.
+    """
+    with _lock:
+        context = _installation.context if _installation else None
+    if context is not None and context.attached.eager is not None:
+        context.attached.eager.finish()
 
 
 def is_installed() -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +77,7 @@ _FIELDS: dict[str, tuple[str, Callable[[str, object], Any]]] = {
     "tuning": ("INDUCTOR_DEDUP_TUNING", _one_of("size", "key")),
     "cache_dir": ("INDUCTOR_DEDUP_CACHE_DIR", _folder),
     "records": ("INDUCTOR_DEDUP_RECORDS", _one_of(*RECORD_MODES)),
-    "search": ("INDUCTOR_DEDUP_SEARCH", _one_of("full", "quick")),
+    "search": ("INDUCTOR_DEDUP_SEARCH", _one_of("full", "quick", "background", "first")),
     "layers": ("INDUCTOR_DEDUP_LAYERS", _one_of("kernels", "all")),
     "workers": ("INDUCTOR_DEDUP_WORKERS", _workers),
     "matching": ("INDUCTOR_DEDUP_MATCHING", _one_of("strict", "loose")),
@@ -118,11 +118,14 @@ class Settings:
     def __post_init__(self) -> None:
         if self.records != "use" and (off := self.disable & {"define", "tune"}):
             raise SettingsError(f"records={self.records!r} needs the disabled {min(off)} stage")
+        if self.search == "first" and self.records == "refresh":
+            raise SettingsError("search='first' never tunes, so it cannot refresh records")
 
     @property
     def record_mode(self) -> RecordMode:
-        """What ``records`` means."""
-        return RECORD_MODES[self.records]
+        """What ``records`` means. A search that never tunes has nothing to write."""
+        mode = RECORD_MODES[self.records]
+        return replace(mode, writes=False, tells_stock=False) if self.search == "first" else mode
 
     @classmethod
     def resolve(cls, current: Settings | None, **arguments: object) -> Settings:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # a stage is imported only when it is attached
     from .tracing.grids import Grids
     from .tracing.launch import TracedLaunch
     from .tracing.sites import Site
+    from .tuning.eager import EagerTuner
     from .tuning.tune import Chooser
 
 
@@ -39,6 +40,7 @@ class Attached:
     analyse: AnalysisMemo | None = None
     tune: Chooser | None = None
     compile: CompiledBuilds | None = None
+    eager: EagerTuner | None = None
     views: Callable[[], AbstractContextManager[None]] | None = None
     names: CompleteDefinitions | None = None
     scalars: Callable[[Site], AbstractContextManager[None]] | None = None

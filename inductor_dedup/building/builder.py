@@ -75,12 +75,12 @@ class Builder:
             for build in builds:
                 if too_many_held():
                     return
-                self._job(build)
+                self.start(build)
             self.unqueue(kernel)
 
     def as_finished(self, builds: Sequence[Build]) -> Iterator[Build]:
         """Submit these, then what is queued. Gives each once it is in the cache, or has failed."""
-        jobs = {build: self._job(build) for build in builds}
+        jobs = {build: self.start(build) for build in builds}
         self.start_queued()
         while jobs:
             started = [job for job in jobs.values() if job]
@@ -91,7 +91,7 @@ class Builder:
             for build in [build for build, job in jobs.items() if job and job.done()]:
                 del jobs[build]
                 yield build
-            jobs = {build: job or self._job(build) for build, job in jobs.items()}
+            jobs = {build: job or self.start(build) for build, job in jobs.items()}
 
     def wait_for(self, builds: Sequence[Build]) -> None:
         for _ in self.as_finished(builds):
@@ -149,7 +149,7 @@ class Builder:
                 return try_lock_build(tree, build.name, self._settings.stall_seconds, own_cache)
         return BuildLock()
 
-    def _job(self, build: Build) -> Job | None:
+    def start(self, build: Build) -> Job | None:
         """The job for a build, submitted now unless it is running or in the cache.
 
         There is none yet if another process is building it, or enough jobs are waiting.

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +56,13 @@ class Compilation:
     def hash(self) -> str:
         return hashlib.sha256(self.key.encode()).hexdigest()
 
+    def has_its_key(self) -> bool:
+        """Whether Triton would look under the same key now."""
+        variables = get_cache_invalidating_env_vars()
+        return bool(
+            self.key == cache.get_cache_key(self.source, self.backend, self.options, variables)
+        )
+
     def entry(self) -> Path | None:
         """The binary's folder in Triton's cache, if it has been built."""
         files = cache.get_cache_manager(self.hash).get_group(f"{self.source.name[:150]}.json")
@@ -93,10 +100,21 @@ class _FrontEnd:
     option that was read while it was made. ``num_warps`` and ``num_stages`` seldom are.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_current: Callable[[], bool] | None) -> None:
+        self._is_current = is_current
         self._made: list[tuple[Any, dict[str, Any], str]] = []
 
-    def ir_of(self, compilation: Compilation) -> str:
+    def ir_of(self, compilation: Compilation) -> str | None:
+        """None if a global or a variable has changed, so that the key would not fit the binary."""
+        if self._is_current is None:
+            return self._ir_of(compilation)
+        text = self._ir_of(compilation) if self._is_current() else None
+        if self._is_current() and compilation.has_its_key():
+            return text
+        self._made.clear()
+        return None
+
+    def _ir_of(self, compilation: Compilation) -> str:
         source = compilation.source
         options = compilation.options
         backend = compilation.backend
@@ -127,13 +145,18 @@ class WorkerBuilds:
     Why its memo is safe: it only tells Triton's compile listener which hits were really builds.
     """
 
-    def __init__(self, context: Context) -> None:
-        self.workers = Workers(context)
+    def __init__(self, context: Context, *, in_background: bool = False) -> None:
+        self.workers = Workers(context, in_background=in_background)
         self._times: Memo[Any] = context.memo()  # by hash
 
-    def builds(self, compilations: Iterable[Compilation]) -> dict[Build, Compilation]:
-        """One for each distinct binary, the likely slowest first."""
-        front_end = _FrontEnd()
+    def builds(
+        self, compilations: Iterable[Compilation], is_current: Callable[[], bool] | None = None
+    ) -> dict[Build, Compilation]:
+        """One for each distinct binary, the likely slowest first.
+
+        If they are submitted later, ``is_current`` says whether the kernel is still the same.
+        """
+        front_end = _FrontEnd(is_current)
 
         def build(each: Compilation) -> Build:
             return Build(each.hash[:32], knobs.cache.dir, lambda: self._submit(each, front_end))

@@ -103,7 +103,7 @@ class EagerBuilds:
 
     def as_built(self, binaries: Binaries, configs: list[Fields]) -> Iterator[Fields]:
         """Each config, as soon as stock can load its binary, or will find that it cannot."""
-        wanted = {config: self._rehearse(binaries, config) for config in configs}
+        wanted = {config: self.rehearse(binaries, config) for config in configs}
         yield from (config for config in configs if wanted[config] is None or not self._on)
         needed = {c: each for c, each in wanted.items() if each is not None and self._on}
         builds = self._worker_builds.builds(needed.values())
@@ -134,7 +134,7 @@ class EagerBuilds:
                 launcher.join()
             yield from configs_of(builds[build])
 
-    def _rehearse(self, binaries: Binaries, config: Fields) -> Compilation | None:
+    def rehearse(self, binaries: Binaries, config: Fields) -> Compilation | None:
         """What Triton would compile for a config. None if it has the binary in memory."""
         call = binaries.prepare(config)
         rehearsed: list[Compilation] = []

@@ -56,10 +56,10 @@ def build(order: Order) -> Any:
     return None if events[-1]["cache_hit"] else events[-1]["times"]
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, niceness: int) -> None:
     """Answer each order on a socket with its times, or None, until the parent is gone."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    os.nice(2)  # the parent is timing kernels meanwhile
+    os.nice(niceness)
     import triton.compiler  # noqa: F401  while the parent prepares the first order
 
     with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as orders:

@@ -23,15 +23,19 @@ from typing import Any
 from ..context import Context
 from ..settings import Settings
 from ..support import inductor_config, machine
-from ..support.forking import reset_in_children
+from ..support.forking import fork_guard, reset_in_children
 from .worker_process import Order
 
 IDLE_SECONDS = 30.0
 _MOST_LOST_IN_A_ROW = 3  # after which workers evidently cannot run here
+_NICENESS = 2  # the parent is timing kernels meanwhile
+_BACKGROUND_NICENESS = 10  # any more, and a busy program would starve a build until it stalls
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
-    "from inductor_dedup.building.worker_process import serve; serve(int(sys.argv[1]))"
+    "from inductor_dedup.building.worker_process import serve; serve(int(sys.argv[1]), {})"
 )
+# A child forked meanwhile would hold the pipe whose closing tells `Popen` that it has succeeded.
+_starting = fork_guard()
 
 
 def worker_count(settings: Settings) -> int:
@@ -48,13 +52,21 @@ def environment() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _started_worker() -> Iterator[socket.socket]:
+def _started_worker(niceness: int) -> Iterator[socket.socket]:
     """A connection to a new worker, which is killed afterwards, or when this thread ends."""
-    ours, theirs = socket.socketpair()
-    with ours:
-        with theirs:
+    with contextlib.ExitStack() as stack:
+        with _starting, contextlib.ExitStack() as until_started:
+            ours, theirs = socket.socketpair()
+            stack.enter_context(ours)
+            until_started.enter_context(theirs)
             process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
+                [
+                    sys.executable,
+                    "-c",
+                    _START.format(niceness),
+                    str(theirs.fileno()),
+                    *map(str, sys.path),
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -73,7 +85,9 @@ def _started_worker() -> Iterator[socket.socket]:
 class Workers:
     """A queue of orders, and one thread for each worker that serves it."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, in_background: bool = False) -> None:
+        self._in_background = in_background
+        self._niceness = _BACKGROUND_NICENESS if in_background else _NICENESS
         self._settings = context.settings
         self._faults = context.faults
         self._closed = False
@@ -92,7 +106,8 @@ class Workers:
         """How many may run at once. With 0, this process builds everything itself."""
         if self._closed or self._lost_in_a_row >= _MOST_LOST_IN_A_ROW:
             return 0
-        return worker_count(self._settings)
+        is_needed = self._in_background and self._settings.workers == "auto"
+        return worker_count(self._settings) or int(is_needed)
 
     def submit(self, order: Order) -> Future[Any]:
         """Gives the build's ``CompileTimes``, or None if no worker has built it. Never raises."""
@@ -137,7 +152,9 @@ class Workers:
                 times = None
                 try:
                     if self.limit:
-                        connection = connection or worker.enter_context(_started_worker())
+                        connection = connection or worker.enter_context(
+                            _started_worker(self._niceness)
+                        )
                         times = self._ask(connection, order)
                         self._lost_in_a_row = 0
                 except Exception as error:

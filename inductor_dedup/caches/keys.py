@@ -106,6 +106,7 @@ class Keys:
             "a graph",
             plug_in=self._of_installation(),
             pinned=bool(records and records.pins),
+            partial_search=records and settings.search in ("quick", "first") and settings.search,
             kernels=launched,
             kernels_inside_ops=inside_ops,
             launches_behind_ops=behind_ops,

@@ -15,6 +15,8 @@ from .frames import FrameReport
 
 RETUNED = 4  # values of one argument that a kernel is tuned for, before that is worth a word
 SERIAL_SECONDS = 3.0  # of building configs one after another, likewise
+WAITED_SECONDS = 5.0  # for eager builds, likewise, if that is also this share of the cold start:
+WAITED_SHARE = 0.3
 RECOMPILED = 3  # compiles of one frame, likewise
 AT_THE_LIMIT = "it hit Dynamo's recompile limit, so calls that fit none of its graphs run eagerly"
 
@@ -118,6 +120,24 @@ def retuning(
     return (
         f"{kernel} was tuned for {len(values[name])} values of {name}. "
         f"{remedy}, or let search='quick' start from the winners so far."
+    )
+
+
+def waiting_for_builds(parts: Mapping[str, float]) -> str | None:
+    """Advice after a full search of an eager kernel. ``parts`` are those of the cold start."""
+    waited = parts.get("eager_building", 0.0)
+    if waited < max(WAITED_SECONDS, WAITED_SHARE * sum(parts.values())):
+        return None
+    return (
+        "The program waited for every config of its eager kernels to be built. With "
+        "search='background' it takes its first steps meanwhile, and ends on the same winners."
+    )
+
+
+def captured_untuned(kernel: str) -> str:
+    return (
+        f"A CUDA graph was captured with a provisional config of {kernel}, and will keep it. Call "
+        "inductor_dedup.finish_tuning() and run one more step before the capture."
     )
 
 

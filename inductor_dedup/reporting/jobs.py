@@ -18,6 +18,7 @@ from .reports import Report
 
 FOLDER_VARIABLE = "INDUCTOR_DEDUP_RUN_FOLDER"  # set by `run`, for the processes beneath it
 
+_SUMMED = ("seconds", "cold_start", "avoided", "layers", "layers_kept_apart", "provisional")
 Data = dict[str, Any]
 _ranks: dict[int, int] = {}  # by pid
 
@@ -82,7 +83,7 @@ def merged(folder: Path, empty: Report) -> Data:
     for kernel in (kernel for each in busy for kernel in each["kernels"]):
         kernels.setdefault((kernel["fingerprint"], kernel["eager"]), []).append(kernel)
     for field, value in result.items():
-        if field in ("seconds", "cold_start", "avoided", "layers", "layers_kept_apart"):
+        if field in _SUMMED:
             result[field] = _summed(busy, field)
         elif field.startswith("graphs_"):
             result[field] = sum(each[field] for each in busy)

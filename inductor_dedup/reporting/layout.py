@@ -168,6 +168,8 @@ def _notes(data: Data, kernels: list[Data]) -> Iterator[str]:
         yield f"Avoided: {', '.join(avoided)}."
     if count := data["graphs_from_cache"]:
         yield f"{_counted(count, 'graph')} came from Inductor's cache, with nothing to define."
+    if names := data["provisional"]:
+        yield f"Still on a provisional config, untuned: {', '.join(names)}."
     yield from _uncompiled(data["frames"])
     yield from _outside_inductor(kernels)
     yield from data["advice"].values()

@@ -64,6 +64,7 @@ class Ledger:
         self._hazards: dict[str, str] = {}
         self._layers: Counter[str] = Counter()
         self._layers_apart: Counter[str] = Counter()
+        self._provisional: Counter[str] = Counter()
         self.frames = Frames()
         self.changes = 0  # grows with each event that is worth logging the report for
 
@@ -81,6 +82,13 @@ class Ledger:
     def part(self, part: str, kernel: tuple[Source, bool] | None = None) -> Any:
         """Charge the block's time to a part of the cold start, and to a (source, eager) row."""
         return self.cold_start.running((part, kernel))
+
+    def parts(self) -> dict[str, float]:
+        """The seconds in each part of the cold start, but for the blocks that are still open."""
+        by_part = defaultdict[str, float](float)
+        for (part, _), seconds in self.cold_start.read(clear=False).items():
+            by_part[part] += seconds
+        return dict(by_part)
 
     def avoid(self, what: str, count: int = 1) -> None:
         """Note work that did not have to be done."""
@@ -152,6 +160,12 @@ class Ledger:
                 if why in self._layers_apart or len(self._layers_apart) < _KEPT_VALUES:
                     self._layers_apart[why] += count
 
+    def provisional(self, kernel: str, change: int) -> None:
+        """Note that one more, or one fewer, of a kernel's keys runs on an untuned config."""
+        with self._lock:
+            self.changes += 1
+            self._provisional[kernel] += change
+
     def fell_back(self, stage: str, why: str) -> None:
         """Note that ``stage`` left work to stock. Its first reason is the one kept."""
         with self._lock:
@@ -186,6 +200,7 @@ class Ledger:
                 hazards=dict(self._hazards),
                 layers=dict(self._layers),
                 layers_kept_apart=dict(self._layers_apart),
+                provisional=dict(+self._provisional),
                 frames=self.frames.read(clear=clear),
             )
             # A stage that is still left to stock keeps its reason.

@@ -134,6 +134,8 @@ class Observer:
         if built:
             self._ledger.built(source, built, eager=True)
             self._ledger.explain_eager(source, self._why_eager)
+            if len(built) > 1 and self._settings.search == "full":
+                self._ledger.advise("search", advice.waiting_for_builds(self._ledger.parts()))
             self._publish()
 
     def _why_eager(self) -> str | None:

@@ -94,6 +94,7 @@ class Report:
     hazards: dict[str, str] = field(default_factory=dict)  # kernel: why it was left to eager
     layers: dict[str, int] = field(default_factory=dict)  # pieces "found", and "compiled"
     layers_kept_apart: dict[str, int] = field(default_factory=dict)  # by "what: why", how often
+    provisional: dict[str, int] = field(default_factory=dict)  # kernel: keys not yet tuned
     frames: tuple[FrameReport, ...] = ()  # that Dynamo met, the costliest first
 
     def to_dict(self) -> dict[str, Any]:

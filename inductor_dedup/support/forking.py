@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
@@ -27,6 +28,19 @@ def _reset_all() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset_all)
+
+
+def fork_guard() -> contextlib.AbstractContextManager[object]:
+    """Makes a lock that every ``fork`` waits for, for work that a child must not inherit half done.
+
+    It lasts as long as the process, so make it once, in a module.
+    """
+    lock = Lock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.__enter__, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
 
 
 class Lock:

@@ -32,9 +32,10 @@ def enable() -> str:
     if torch.cuda.is_available():
         recording.watch_cubins(prepare_worker=None)
         return "cuda"
-    from . import bfloat16, driver, inductor
+    from . import bfloat16, driver, inductor, interpreter
 
     driver.activate()
+    interpreter.keep_apart_from_compiles()
     bfloat16.teach_the_interpreter()
     inductor.compile_for_cuda()
     # With no GPU, the first fake mode gives torch a CUDA device guard that ends with its thread.

@@ -22,7 +22,8 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, mangle_type
 
-from ..support.patching import Stock
+from ..support.forking import Lock
+from ..support.patching import Patches, Stock
 from . import recording
 
 if TYPE_CHECKING:
@@ -123,6 +124,20 @@ def _interpreting() -> Iterator[None]:
                     setattr(owner, name, value)
 
 
+# The interpreter rewrites `triton.language` while it runs, which a compile must not see.
+_language = Lock()
+
+
+def keep_apart_from_compiles() -> None:
+    """Let the thread that builds in the background read kernels while others are launched."""
+
+    def ir_of(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        with _language:
+            return original(*args, **kwargs)
+
+    Patches().wrap("inductor_dedup.building.compilations:_FrontEnd.ir_of", ir_of)
+
+
 class Launcher:
     """Stands in for the C launcher of one compiled kernel."""
 
@@ -164,5 +179,5 @@ class Launcher:
         executor = interpreter.GridExecutor(_interpretable(self._fn), names, (x, y, z))
         # It misses an annotation in quotes.
         executor.constexprs = [p.name for p in self._src.fn.params if p.is_constexpr]
-        with _interpreting():
+        with _language, _interpreting():
             executor(*args)

@@ -1,5 +1,6 @@
-"""Picks the configs that ``search="quick"`` tries: a few to start from, then those near the best.
+"""Picks the configs to try, where a search is not to try them all, or not at once.
 
+``search="quick"`` takes a few to start from, and then those near the best.
 Configs are points on a grid, with one axis for each value that they vary.
 """
 
@@ -62,6 +63,20 @@ def _spread(configs: Sequence[Fields], count: int) -> list[Fields]:
         chosen.append(min(left, key=lambda c: sum(min(nearest[o], apart[c][o]) for o in configs)))
         nearest = {other: min(nearest[other], apart[chosen[-1]][other]) for other in configs}
     return chosen
+
+
+def cheapest_first(configs: Sequence[Fields], seeds: Sequence[Fields]) -> list[Fields]:
+    """The order in which to guess: the winners of similar problems, then the smallest tiles.
+
+    A small tile is quick to build and needs little shared memory. Four warps are Triton's default.
+    """
+
+    def cost(config: Fields) -> tuple[float, float, float]:
+        numbers = {name: float(text) for name, text in config if _NUMBER.fullmatch(text)}
+        tile = math.prod(n for name, n in numbers.items() if n > 1 and not name.startswith("num_"))
+        return tile, abs(numbers.get("num_warps", 4) - 4), numbers.get("num_stages", 1)
+
+    return list(dict.fromkeys([*seeds, *sorted(configs, key=cost)]))
 
 
 def all_at_once(configs: Sequence[Fields], seeds: Sequence[Fields]) -> list[Fields]:

@@ -40,6 +40,7 @@ class Chooser:
         self._catch_faults = context.fault_catcher("tune")
         self._catch_store_faults = context.fault_catcher("store")
         self._mode = context.settings.record_mode
+        self._never_tunes = context.settings.search == "first"
         self._winners = context.shared(Winners)
         redis_client.find_cache()
 
@@ -61,6 +62,8 @@ class Chooser:
             if winner:
                 text = kernel if captured else kernel.only(winner)
                 return Choice(text, (winner,), winner, is_narrowed=True)
+            if self._never_tunes and not captured and not self._mode.pins:
+                return self._guess(kernel, after=None)
             if contest and contest.is_quick and not captured and not self._mode.pins:
                 some = search.all_at_once(contest.configs, self._winners.nearest(contest))
                 choice = self._without_winner(kernel.only(*some), afresh=not self._mode.reads)
@@ -75,6 +78,8 @@ class Chooser:
 
     def choose_again(self, kernel: KernelText, choice: Choice, error: Exception) -> Choice:
         """What was chosen could not be loaded. If that is the user's error, the rest show it."""
+        if choice.winner is None and self._never_tunes:
+            return self._guess(kernel, after=choice.configs[0])
         if choice.winner is None:
             return self._without_winner(kernel, afresh=not self._mode.reads)
         log.debug("the known winner of %s does not fit here", kernel.entry, exc_info=error)
@@ -85,7 +90,18 @@ class Chooser:
         with self._catch_faults():
             self._winners.report_misfit(self._contest(kernel), why)
             afresh = not self._mode.reads or BestConfig(kernel).winner == choice.winner
+        if self._never_tunes:
+            return self._guess(kernel, after=None)
         return self._without_winner(kernel, afresh=afresh)
+
+    def _guess(self, kernel: KernelText, after: Fields | None) -> Choice:
+        """One config, or the one ``after`` another that does not fit. The last shows its error."""
+        contest = self._contest(kernel)
+        stocks = BestConfig(kernel).winner if self._mode.reads else None
+        seeds = [*filter(None, [stocks]), *(self._winners.nearest(contest) if contest else ())]
+        guesses = search.cheapest_first(list(kernel.configs), seeds)
+        guess = guesses[guesses.index(after) + 1 if after else 0]
+        return Choice(kernel.only(guess), (guess,), is_narrowed=guess != guesses[-1])
 
     def _without_winner(self, kernel: KernelText, *, afresh: bool) -> Choice:
         if afresh:
@@ -99,6 +115,8 @@ class Chooser:
         """Keep the outcome of a load that leaves nothing to tune."""
         if choice.winner:
             self._tell_stock(kernel, choice.winner)
+        elif self._never_tunes:
+            return
         with self._catch_faults():
             left = [config_identity(each.config) for each in getattr(autotuner, "launchers", ())]
             if len(left) == 1 and left[0] in kernel.configs and (contest := self._contest(kernel)):

@@ -85,7 +85,8 @@ class Winners:
             return None
         remote = inductor_config.tunes_remotely() if remote is None else remote
         contest = Contest({**key, "runtime": machine.gpu_runtime(), "tag": tag}, configs, remote)
-        quick = self._context.settings.search == "quick" and search.budget(configs) < len(configs)
+        is_partial = self._context.settings.search in ("quick", "first")  # so any record will do
+        quick = is_partial and search.budget(configs) < len(configs)
         return contest.searched(quickly=quick)
 
     def find(
@@ -195,7 +196,7 @@ class Winners:
             just_refreshed = machine.is_rank() and first.created > self._since
             return just_refreshed or not self._mode.replaces_records
 
-        if contest.is_quick:
+        if self._context.settings.search != "full":  # the others start from the nearest winner
             self._records_by_kernel().setdefault(record.kernel, []).append(record)
         if self._mode.writes:
             kept = self._ask_remote(contest, lambda s: s.offer(record, keep_existing)) or record

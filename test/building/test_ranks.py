@@ -41,9 +41,10 @@ def test_four_ranks_build_one_ranks_cubins_and_adopt_one_winner(tmp_path, device
     assert len(set(ranks["winner"])) == 1
 
 
-@pytest.mark.parametrize("workers", ["0", "1"])
-def test_ranks_share_the_work_of_an_eager_launch(workers, tmp_path):
+@pytest.mark.parametrize(("workers", "search"), [("0", "full"), ("1", "full"), ("1", "background")])
+def test_ranks_share_the_work_of_an_eager_launch(workers, search, tmp_path):
     variables = {"INDUCTOR_DEDUP_CACHE_DIR": str(tmp_path / "root"), "EAGER": "1"}
+    variables["INDUCTOR_DEDUP_SEARCH"] = search
     ranks = job(2, tmp_path, INDUCTOR_DEDUP_WORKERS=workers, **variables)
     assert (sum(ranks["cubins"]), ranks["benchmarks"], len(set(ranks["winner"]))) == (4, [4, 4], 1)
 

@@ -53,6 +53,9 @@ def main(folder):
     meet(folder, "start")
     with testing.record(timing=timing) as seen:
         torch.testing.assert_close((model if eager else torch.compile(model, **STATIC))(x), 6 * x)
+        if inductor_dedup.report().provisional:
+            inductor_dedup.finish_tuning()
+            torch.testing.assert_close(model(x), 6 * x)
     result = {
         "device": None if eager else inductor_device(seen.modules[0]),
         "cubins": seen.built("scale"),

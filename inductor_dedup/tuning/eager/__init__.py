@@ -16,6 +16,7 @@ from ...context import Context
 from ...errors import MissingRecordError
 from ...fingerprint.launches import eager_tuning_key
 from ...mends import autotuner as autotuner_mends
+from ...mends.autotuner import trials
 from ...reporting import progress
 from ...store import triton_cache
 from ...support import inductor_config, machine
@@ -25,8 +26,10 @@ from ...values.configs import Fields, label
 from ...values.identities import Source
 from .. import gpu_state, redis_client, search, timing
 from ..winners import Contest, Timing, Winners
+from . import copies
 from .calls import AutotunerCalls
-from .launch import EagerTuning, LeaveToStockError, Timings, UsersError
+from .launch import EagerTuning, LeaveToStockError, Timings, Untimed, UsersError
+from .provisional import Provisionals
 
 if TYPE_CHECKING:
     from triton.compiler import CompiledKernel
@@ -62,26 +65,82 @@ class EagerTuner:
         if inductor_config.tunes_remotely():
             redis_client.find_cache()
         autotuner_mends.attach(context, patches)
-        AutotunerCalls(context, patches, self.tune, self.revise)
+        stock_bench = AutotunerCalls(context, patches, self.tune, self.revise).stock_bench
+        self._provisionals = None
+        if self._settings.search == "background" and "compile" not in self._settings.disable:
+            describe = partial(EagerTuning.of, stock_bench=stock_bench)
+            self._provisionals = Provisionals(
+                context, patches, self._builds, describe, self._tune_late
+            )
+
+    def finish(self) -> None:
+        """Wait for the builds in the background, so that each kernel's next launch tunes it."""
+        if self._provisionals:
+            self._provisionals.finish()
 
     def tune(self, tuning: EagerTuning) -> Timings | None:
         """Stock is about to benchmark. Returns timings that make it pick our winner."""
 
-        def timings(contest: Contest | None, binaries: Binaries) -> tuple[Fields, Timings]:
-            winner = contest and self._winners.find(contest)
-            if contest and winner and self._loads(tuning, contest, binaries, winner):
-                self._context.ledger.avoid("configs", len(tuning.configs) - 1)
-                recorded = self._winners.recorded_times(contest)
-                times = {winner: 0.0, **recorded}
-                return winner, {config: [ms] * 3 for config, ms in times.items()}
+        def timings(contest: Contest | None, binaries: Binaries) -> Outcome:
+            if known := self._on_record(tuning, contest, binaries):
+                return known
             self._check_pinning(tuning, contest)
-            return self._benchmark(tuning, contest, binaries)
+            guess = self._guess(tuning, contest, binaries)
+            return guess or self._benchmark(tuning, contest, binaries)
 
         outcome = self._attempt(tuning, timings)
         winner, found = outcome or (None, {})
         if winner is None:
             return None
         return _favouring(winner, {c: found[c] for c in tuning.configs if c in found})
+
+    def _on_record(
+        self, tuning: EagerTuning, contest: Contest | None, binaries: Binaries
+    ) -> Outcome | None:
+        winner = contest and self._winners.find(contest)
+        if not (contest and winner and self._loads(tuning, contest, binaries, winner)):
+            return None
+        self._context.ledger.avoid("configs", len(tuning.configs) - 1)
+        times = {winner: 0.0, **self._winners.recorded_times(contest)}
+        return winner, {config: [ms] * 3 for config, ms in times.items()}
+
+    def _guess(
+        self, tuning: EagerTuning, contest: Contest | None, binaries: Binaries
+    ) -> Outcome | None:
+        """One config that fits, untimed. None if the kernel is to be tuned now."""
+        later = self._provisionals
+        if not (later.may_wait(tuning) if later else self._settings.search == "first"):
+            return None
+        seeds = self._winners.nearest(contest) if contest else []
+        guesses = search.cheapest_first(list(tuning.configs), seeds)
+        guess = next((c for c in guesses if self._why_unfit(tuning, binaries, c) is None), None)
+        if guess is None or (later and not later.add(tuning, binaries, guess)):
+            return None
+        if not later:
+            self._context.ledger.avoid("configs", len(guesses) - guesses.index(guess) - 1)
+        return guess, {guess: Untimed([0.0] * 3)}
+
+    def _tune_late(self, tuning: EagerTuning) -> None:
+        """Tune a provisional kernel, on copies of a launch's tensors, and give it the winner."""
+
+        def timings(contest: Contest | None, binaries: Binaries) -> Outcome:
+            try:
+                if known := self._on_record(tuning, contest, binaries):
+                    return known
+                for config in tuning.configs:  # another config may do what the first does not
+                    self._why_unfit(tuning, binaries, config)
+                if not all(map(copies.stays_within_its_arguments, binaries.compiled.values())):
+                    return None, {}
+                return self._benchmark(tuning, contest, binaries)
+            except LeaveToStockError as error:  # stock has no tuning left to meet it in
+                assert isinstance(error.__cause__, Exception)
+                raise UsersError(error.__cause__) from None
+
+        trials.allow_missing_tensors(tuning.autotuner, tuning.arguments)
+        winner, found = self._attempt(tuning, timings) or (None, {})
+        if winner is not None:
+            tuning.autotuner.cache[tuning.loop.key] = tuning.configs[winner]
+            tuning.autotuner.configs_timings = {tuning.configs[c]: t for c, t in found.items()}
 
     def revise(self, tuning: EagerTuning, stocks: Fields | None) -> Fields | None:
         """Stock has a winner in its own cache, and will not benchmark. Returns ours instead."""
@@ -95,7 +154,8 @@ class EagerTuner:
                 fits = known == stocks or self._loads(tuning, contest, binaries, known)
                 return known if fits else None, {}
             self._check_pinning(tuning, contest)
-            if self._mode.pins or (self._mode.reads and not hasty):
+            never_tunes = self._mode.pins or self._settings.search == "first"
+            if never_tunes or (self._mode.reads and not hasty):
                 return None, {}
             with gpu_state.kept(tuning.arguments.values()):
                 return self._benchmark(tuning, contest, binaries)
@@ -115,7 +175,10 @@ class EagerTuner:
                     self._builds.tuning(tuning.function, tuning.prepare) as binaries,
                 ):
                     outcome = step(contest := self._contest(tuning), binaries)
-                    self._note_winner(tuning.source, contest, binaries, outcome[0])
+                    is_guess = any(isinstance(each, Untimed) for each in outcome[1].values())
+                    self._note_winner(
+                        tuning.source, None if is_guess else contest, binaries, outcome[0]
+                    )
                 return outcome
             except LeaveToStockError:
                 pass
@@ -176,14 +239,19 @@ class EagerTuner:
         self, tuning: EagerTuning, contest: Contest, binaries: Binaries, winner: Fields
     ) -> bool:
         """Build a known winner, which other constexprs or an edit may have made too big."""
-        with self._report.progress.task(f"building {tuning.source.name}", 1):
-            list(self._builds.as_built(binaries, [winner]))
-            error = tuning.why_unloadable(winner)
-        if error:
+        if error := self._why_unfit(tuning, binaries, winner):
             self._winners.report_misfit(
                 contest, f"its winner, {label(winner)}, cannot be loaded here ({error})"
             )
         return error is None
+
+    def _why_unfit(
+        self, tuning: EagerTuning, binaries: Binaries, config: Fields
+    ) -> Exception | None:
+        """Build one config. Returns the error that launching it would end in."""
+        with self._report.progress.task(f"building {tuning.source.name}", 1):
+            list(self._builds.as_built(binaries, [config]))
+            return tuning.why_unloadable(config)
 
     def _benchmark(
         self, tuning: EagerTuning, contest: Contest | None, binaries: Binaries

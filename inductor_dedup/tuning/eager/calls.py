@@ -23,7 +23,7 @@ from ...support.patching import Patches, Stock, find
 from ...values.configs import Fields, eager_identity
 from .. import gpu_state
 from . import launch, loops
-from .launch import EagerTuning, Timings
+from .launch import EagerTuning, Timings, Untimed
 from .loops import Loop
 
 _AUTOTUNER = "triton.runtime.autotuner:Autotuner"
@@ -32,6 +32,10 @@ Tune = Callable[[EagerTuning], Timings | None]
 """Times a tuning, or returns None to leave that to stock."""
 Revise = Callable[[EagerTuning, Fields | None], Fields | None]
 """Given the winner in Triton's own ``cache_results`` file, may name another."""
+
+
+class _NothingToStore(BaseException):
+    """Leaves Triton's look-up before it writes a mere guess into its ``cache_results`` file."""
 
 
 def _timing_of(config: Config, timings: Timings) -> Any:
@@ -49,7 +53,7 @@ class AutotunerCalls:
         self._catch_faults = context.fault_catcher("eager")
         self._tune = tune
         self._revise = revise
-        self._stock_bench = find(f"{_AUTOTUNER}._bench", "self")
+        self.stock_bench = find(f"{_AUTOTUNER}._bench", "self")
         self._given_cache_results = weakref.WeakKeyDictionary[Autotuner, bool]()
         loops.check_names()
         get_benchmarker = "triton.backends.nvidia.driver:CudaDriver.get_benchmarker"
@@ -75,7 +79,7 @@ class AutotunerCalls:
 
     def _describe(self, loop: Loop) -> EagerTuning | None:
         with self._catch_faults():
-            return EagerTuning.of(loop, self._author_caches(loop.autotuner), self._stock_bench)
+            return EagerTuning.of(loop, self._author_caches(loop.autotuner), self.stock_bench)
         return None
 
     def _timings(self, loop: Loop) -> Timings | None:
@@ -112,7 +116,16 @@ class AutotunerCalls:
     ) -> bool:
         if not self._enabled():
             return bool(original(tuner, tuning_key, configs, bench_fn))
-        hit = stored_winners.check(original, tuner, tuning_key, configs, bench_fn)
+
+        def tune() -> None:
+            bench_fn()
+            if any(isinstance(timing, Untimed) for timing in tuner.configs_timings.values()):
+                raise _NothingToStore
+
+        try:
+            hit = stored_winners.check(original, tuner, tuning_key, configs, tune)
+        except _NothingToStore:
+            return False
         loop = loops.of_function(bench_fn)
         if not hit or loop is None or gpu_state.is_capturing():
             return hit

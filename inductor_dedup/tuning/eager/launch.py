@@ -35,6 +35,10 @@ Timings = dict[Fields, Any]
 """For each config, what ``do_bench`` gave: the median first, in milliseconds."""
 
 
+class Untimed(list[float]):
+    """Stands for the timing of a config that was picked without any."""
+
+
 class LeaveToStockError(Exception):
     """We have met an error that stock's own tuning will meet again, and show in its own order."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -20,7 +20,7 @@ from triton.runtime.autotuner import Autotuner, Config
 from ...errors import UnsupportedTorchError
 
 _FUNCTION = "benchmark"
-_VARIABLES = ("self", "args", "kwargs", "pruned_configs")  # in the order of `Loop`'s fields
+_VARIABLES = ("self", "args", "kwargs", "pruned_configs", "key")  # in the order of `Loop`'s fields
 _NOTES = "inductor_dedup notes"  # no variable can have this name
 
 
@@ -32,6 +32,7 @@ class Loop:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]  # with the grid
     configs: list[Config]  # those left after pruning
+    key: Hashable  # under which the autotuner keeps its winner
 
     @property
     def arguments(self) -> dict[str, Any]:
