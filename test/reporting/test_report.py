@@ -9,6 +9,7 @@ from expecttest import assert_expected_inline
 from support import restart, run_case
 
 import inductor_dedup
+from inductor_dedup import FrameReport
 
 
 def test_table(device, installed):
@@ -22,6 +23,10 @@ def test_table(device, installed):
         cold_start={"dynamo": 1, "inductor": 0.01, "tuning": 3},
         avoided={"definitions": report.avoided["definitions"]},
         advice={},
+        frames=(
+            FrameReport("step", "/job/train.py:7", 1.5, 2, 2, 1, {"miss": 2}, "n == 3", "print"),
+            FrameReport("forward", "/lib/loss.py:9", uncompiled_because="it has little to fuse"),
+        ),
     )
     assert_expected_inline(
         str(steady),
@@ -45,7 +50,7 @@ def test_a_notebook_gets_tables_and_no_markup_from_a_kernel(device, installed):
     run_case(CASES["two_single_config_autotuners"](device))
     report = dataclasses.replace(inductor_dedup.report(), fallbacks={"define": "<b>&"})
     page = ElementTree.fromstring(f"<div>{report._repr_html_()}</div>")
-    parts, kernels = page.findall("table")
+    parts, _, kernels = page.findall("table")
     assert "Dynamo" in [row[0].text for row in parts]
     assert [cell.text for cell in kernels[1]][2:] == [*"212202", "BLOCK: 64, 256"]
     assert page[-1].text == "define fell back to stock: <b>&"
@@ -75,7 +80,8 @@ def test_json(device, installed):
         "eager_because": None,
     }
     assert set(data.pop("stages").values()) - {"needless"} == {"on"}
-    assert data.pop("hazards") == data.pop("layers") == {}
+    assert [(frame["compiles"], frame["graphs"]) for frame in data.pop("frames")] == [(2, 2)]
+    assert data.pop("provisional") == data.pop("hazards") == data.pop("layers") == {}
     assert data.pop("layers_kept_apart") == {"split: it cannot be captured in a CUDA graph": 10}
     assert data == {"version": 1, "graphs_compiled": 2, "graphs_from_cache": 0, "fallbacks": {}}
 
