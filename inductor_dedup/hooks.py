@@ -52,7 +52,7 @@ def wrap_launches(context: Wiring, patches: Patches) -> None:
                 if stages.breaks:
                     stages.breaks.launch()
                 if stages.loops:
-                    stages.loops.launch(traced)
+                    stages.loops.launch(tx)
                 if stages.compile:
                     stages.compile.start_workers(tx)
                 if stages.shapes:

@@ -15,6 +15,7 @@ from typing import Any
 from ..context import Context
 from ..support.patching import Patches, Stock, find
 
+_NO_SCRIPT = "# Compiled without TORCH_TRACE. Compile again with an empty cache to get a script.\n"
 _trace_log = find("torch._logging._internal:trace_log")
 _guards_log = find("torch._dynamo.guards:guards_log")
 _present_compile = find("torch._guards:CompileContext.try_get")
@@ -31,10 +32,12 @@ def attach(context: Context, patches: Patches) -> None:
             return 0.0
         return original(*args, **kwargs)
 
-    def write_script(original: Stock, file: object, /, *args: Any, **kwargs: Any) -> None:
+    def write_script(original: Stock, file: Any, /, *args: Any, **kwargs: Any) -> None:
         # The minifier and the debug folder ask for a script too, but with a place to keep it.
         is_for_the_trace = isinstance(file, io.StringIO) and kwargs == {"save_dir": None}
-        if not (is_for_the_trace and _present_compile() and is_unread()):
+        if is_for_the_trace and _present_compile() and is_unread():
+            file.write(_NO_SCRIPT)  # which the cache keeps, for a later run that is traced
+        else:
             original(file, *args, **kwargs)
 
     patches.wrap("torch._dynamo.guards:profile_guard_manager", time_guards)

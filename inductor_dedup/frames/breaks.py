@@ -9,7 +9,7 @@ have Dynamo give up there at once. It then does what it would have done after fa
 
 Why the graphs stay stock's: a failure is foreseen only
 
-- within the same call of the compiled function, so with the same values;
+- for the very call that failed, so with the same values;
 - if its cause does not depend on which frame is the root;
 - for a frame that no earlier call, and no question to ``is_compiling()``, came before;
 - if the frame, as the root, makes the same calls on its way there.
@@ -29,7 +29,7 @@ from typing import Any, NoReturn
 
 from ..context import Context
 from ..support.memo import Memo
-from ..support.origins import is_compiled_call
+from ..support.origins import is_compiled_call, is_users
 from ..support.patching import Patches, Stock, find
 from ..support.scoping import scoped
 from . import dynamo
@@ -101,6 +101,7 @@ class _Frame:
     foreseen: _Failure | None
     attempt: _Attempt | None = None
     has_failed_as_foreseen: bool = False
+    breaks_at_a_call: bool = False  # so its bytecode makes that one call, and then resumes
     failures: list[_Failure] = field(default_factory=list)  # of the functions that it inlined
 
     def attempt_of(self, tx: Translator) -> _Attempt:
@@ -123,19 +124,34 @@ class _Answers(dict[Any, Any]):
         return answer
 
 
-def _failures_to_come() -> list[_Failure]:
-    """They are kept in the frame of the compiled function's call, so that they end with it."""
-    *_, call = dynamo.running_frames()
-    return call.f_locals.setdefault(__name__, []) if is_compiled_call(call) else []
+@dataclass
+class _Chain:
+    """The failures that are still to come, in one call of the compiled function."""
 
+    failures: list[_Failure] = field(default_factory=list)  # outermost first
+    caller: CodeType | None = None  # the latest bytecode of Dynamo's that makes a failing call
 
-def _take(failures: list[_Failure], code: CodeType) -> _Failure | None:
-    """Remove the failure of this code, with those of the frames outside it."""
-    for index, failure in enumerate(failures):
-        if failure.code is code:
-            del failures[: index + 1]
-            return failure
-    return None
+    @classmethod
+    def of_this_call(cls) -> _Chain:
+        """It is kept in the frame of that call, so that it ends with it."""
+        *_, call = dynamo.running_frames()
+        return call.f_locals.setdefault(__name__, cls()) if is_compiled_call(call) else cls()
+
+    def take(self, code: CodeType) -> _Failure | None:
+        """Remove the failure of this code, with those of the frames outside it."""
+        index = next((i for i, each in enumerate(self.failures) if each.code is code), None)
+        if index is None:
+            return None
+        failure = self.failures[index]
+        users = (f for f in dynamo.running_frames() if is_users(f.f_globals.get("__name__")))
+        if (
+            dynamo.has_graphs(code)
+            and getattr(next(users, None), "f_code", None) is not self.caller
+        ):
+            self.failures = []  # the call that failed may have had a graph, and this be a later one
+            return None
+        del self.failures[: index + 1]
+        return failure
 
 
 class Breaks:
@@ -157,18 +173,22 @@ class Breaks:
 
     def compile_frame(self, original: Stock, code: CodeType, /, *args: Any, **kwargs: Any) -> Any:
         """Around Dynamo's compile of a frame."""
-        frame, to_come = None, []
+        frame = result = None
+        chain = _Chain()
         if self._context.enabled() and not dynamo.breaks_inside_calls():
             with self._catch_faults():
-                to_come = _failures_to_come()
-                frame = _Frame(_take(to_come, code))
+                chain = _Chain.of_this_call()
+                frame = _Frame(chain.take(code))
         try:
             with scoped(_frame, frame):
-                return original(code, *args, **kwargs)
+                result = original(code, *args, **kwargs)
+            return result
         finally:
-            has_surprised = frame and frame.foreseen and not frame.has_failed_as_foreseen
-            if frame and (frame.failures or has_surprised) and self._seen.get("launch"):
-                to_come[:] = frame.failures
+            if frame and (frame.failures or frame.foreseen) and self._seen.get("launch"):
+                if not frame.has_failed_as_foreseen:
+                    chain.failures = frame.failures
+                compiled = result.guarded_code if result and frame.breaks_at_a_call else None
+                chain.caller = compiled.code if compiled else None
 
     @contextlib.contextmanager
     def _inlining(self, original: Stock, tx: Translator) -> Iterator[None]:
@@ -189,7 +209,9 @@ class Breaks:
                 if attempt.error is None or attempt.error() is not error:
                     attempt.error = weakref.ref(error)
                     attempt.failures = []
-                if is_as_a_root and dynamo.may_break(tx) and _fails_in_any_frame(error.msg):
+                # Dynamo makes a tensor of a random number, which the next frame gets as a number.
+                is_certain = _fails_in_any_frame(error.msg) and not tx.output.random_calls
+                if is_as_a_root and is_certain and dynamo.may_break(tx):
                     attempt.failures.insert(0, _failure_of(tx, attempt, error))
                 if tx.parent.parent is None:
                     frame.failures = attempt.failures
@@ -218,6 +240,7 @@ class Breaks:
             _fail(tx, speculation, failure)
             frame.has_failed_as_foreseen = True
             self._context.ledger.avoid("traces")
+        frame.breaks_at_a_call = speculation.failed(tx)
 
 
 def _is_at_a_call(tx: Translator) -> bool:

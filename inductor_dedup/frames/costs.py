@@ -16,12 +16,11 @@ from ..context import Context
 from ..reporting import advice
 from ..reporting.frames import FrameReport, frame_of
 from ..support.memo import Memo
-from ..support.patching import Patches, Stock, find
+from ..support.patching import Patches, Stock
 from ..support.scoping import scoped
 from . import dynamo
 from .dynamo import OutputGraph
 
-_CompileContext = find("torch._guards:CompileContext")
 _CACHE_EVENT = re.compile(r"(autograd|fx_graph)_cache_(hit|miss|bypass)")
 _LIMIT = re.compile(r"Dynamo recompile limit exceeded|\w*recompile_limit reached")
 _LONGEST_REASON = 300  # characters; a guard may list every key of a dict
@@ -73,8 +72,7 @@ class Costs:
         """Around Dynamo's compile of a frame."""
         if not self._context.enabled():
             return original(code, *args, **kwargs)
-        if compile_id := _CompileContext.current_compile_id():
-            self._codes.put(compile_id.frame_id, code)
+        self._codes.put(dynamo.frame_number(), code)
         with self._timing(code) as this:
             try:
                 result = original(code, *args, **kwargs)
@@ -87,8 +85,7 @@ class Costs:
 
     def compile_graph(self, original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         """Around Inductor's compile of a graph. A backward graph's comes after its frame's."""
-        compile_id = _CompileContext.current_compile_id()
-        code = self._codes.get(compile_id.frame_id) if compile_id else None
+        code = None if (number := dynamo.frame_number()) is None else self._codes.get(number)
         with self._timing(code) if code and not _compile.get() else contextlib.nullcontext():
             return original(*args, **kwargs)
 

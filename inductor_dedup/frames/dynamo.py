@@ -15,6 +15,7 @@ from typing import Any
 
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
+from torch.utils._pytree import tree_leaves
 
 from ..support.origins import is_compiled_call
 from ..support.patching import find
@@ -23,14 +24,20 @@ __all__ = ["OutputGraph", "Translator"]
 
 Unsupported = find("torch._dynamo.exc:Unsupported")
 SkipFrame = find("torch._dynamo.exc:SkipFrame")
-TraceAfresh = find("torch._dynamo.exc:UnspecializeRestartAnalysis")  # it forgets every break too
 
 _CANNOT_RESUME = re.compile("Graph break under GenericContextWrappingVariable|graph break in loop")
 _settings = find("torch._dynamo:config")
 _inductor_settings = find("torch._inductor:config")
 _FrameResult = find("torch._dynamo.types:ConvertFrameReturn")
-_SKIP = find("torch._dynamo.types:FrameAction.SKIP")
-_WITH_ALL_THAT_IT_CALLS = find("torch._dynamo.types:FrameExecStrategy")(_SKIP, _SKIP)
+_Strategy = find("torch._dynamo.types:FrameExecStrategy")  # for a frame, and for all that it calls
+_Action = find("torch._dynamo.types:FrameAction")
+_WITH_ALL_THAT_IT_CALLS = _Strategy(_Action.SKIP, _Action.SKIP)
+_ONLY_ITS_GRAPHS = _Strategy(_Action.RUN_ONLY, _Action.RUN_ONLY)  # as at the recompile limit
+_AS_USUAL = _Strategy(_Action.DEFAULT, _Action.DEFAULT)
+_graphs_of = find("torch._dynamo.eval_frame:_debug_get_cache_entry_list")
+_compiles_by_frame = find("torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER")
+_CompileContext = find("torch._guards:CompileContext")
+_tracing = find("torch._dynamo.symbolic_convert:tls")
 _set_strategy = find("torch._dynamo.eval_frame:set_code_exec_strategy")
 _codes_to_reset = find("torch._dynamo.convert_frame:input_codes")
 
@@ -41,6 +48,12 @@ def translators(innermost: Translator) -> list[Translator]:
     while found[-1].parent is not None:
         found.append(found[-1].parent)
     return found[::-1]
+
+
+def translator_at_work() -> Translator | None:
+    """The innermost one. None once the frame has been traced, and its graph is being compiled."""
+    root = getattr(_tracing, "current_tx", None)
+    return None if root is None or root.output.should_exit else root.output.current_tx
 
 
 def may_break(tx: Translator) -> bool:
@@ -78,8 +91,34 @@ def has_only_static_shapes() -> bool:
 
 def uses_cuda_graphs(output: OutputGraph) -> bool:
     """Whether this graph's backend was asked to capture it."""
-    options: dict[str, Any] = getattr(output.compiler_fn, "get_compiler_config", dict)()
+    backend = getattr(output.compiler_fn, "_torchdynamo_orig_backend", output.compiler_fn)
+    splitter = getattr(backend, "__self__", None)  # DDP puts its own in front
+    backend = getattr(splitter, "backend_compile_fn", output.compiler_fn)
+    options: dict[str, Any] = getattr(backend, "get_compiler_config", dict)()
     return bool(options.get("triton.cudagraphs", _inductor_settings.triton.cudagraphs))
+
+
+def records_gradients(output: OutputGraph) -> bool:
+    """Whether this graph makes a tensor that autograd will save others for."""
+    calls = (node for node in output.graph.nodes if node.op.startswith("call"))
+    values = tree_leaves([node.meta.get("example_value") for node in calls])
+    return any(getattr(value, "grad_fn", None) is not None for value in values)
+
+
+def frame_number() -> int | None:
+    """Dynamo's number for the frame that is being compiled, or whose backward graph is."""
+    compile_id = _CompileContext.current_compile_id()
+    return compile_id.frame_id if compile_id else None
+
+
+def uncount_this_compile() -> None:
+    """It did not happen, so it must not bring its frame nearer to the recompile limit."""
+    _compiles_by_frame[frame_number()] -= 1
+
+
+def has_graphs(code: CodeType) -> bool:
+    """Whether a call of this code may have run without Dynamo being asked."""
+    return bool(_graphs_of(code))
 
 
 def running_frames() -> Iterator[FrameType]:
@@ -102,3 +141,12 @@ def never_compile(code: CodeType) -> None:
 def not_compiled(*, ever: bool) -> Any:
     """What has Dynamo run a frame uncompiled, with all that it calls: this once, or ``ever``."""
     return _FrameResult(frame_exec_strategy=_WITH_ALL_THAT_IT_CALLS, apply_to_code=ever)
+
+
+def no_more_graphs() -> Any:
+    """What has Dynamo go on using a frame's graphs, and run it uncompiled where none fits."""
+    return _FrameResult(frame_exec_strategy=_ONLY_ITS_GRAPHS)
+
+
+def compile_as_usual(code: CodeType) -> None:
+    _set_strategy(code, _AS_USUAL)

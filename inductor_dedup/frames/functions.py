@@ -13,7 +13,6 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from ..support.memo import Memo
 from ..support.origins import is_users
@@ -30,10 +29,21 @@ class Function:
     backward: CodeType | None
     traffic: Traffic = field(default_factory=Traffic)  # of the fragments before its first launch
     is_compiled: bool | None = None  # None until it has launched a kernel
+    saves_tensors: bool = False  # one of its graphs does, under `enable_grad`
 
     @property
     def runs_as_written(self) -> bool:
         return self.is_compiled is False
+
+
+def may_be_a_pass(code: CodeType) -> bool:
+    """Whether this looks like a Function's ``forward`` or ``backward``, and not a module's."""
+    return code.co_name in ("forward", "backward") and code.co_varnames[:1] != ("self",)
+
+
+def _holds_code(argument: Any) -> bool:
+    inner = argument.values() if isinstance(argument, dict) else argument
+    return any(map(callable, inner if isinstance(argument, dict | list | tuple) else [argument]))
 
 
 def _code_of(method: Any) -> CodeType | None:
@@ -72,12 +82,12 @@ class Functions:
         One that is given a function or a module does not count. Like a checkpoint, it runs code
         that its author never saw.
         """
-        if code.co_name == "forward" and "self" not in arguments:
+        if code.co_name == "forward" and may_be_a_pass(code):
             known = self._known.get(_identity(code))
             if known and known.forward is code:
                 return known
             given = (arguments.get(name) for name in code.co_varnames)
-            if (new := _function_with(code)) and not any(map(callable, tree_leaves([*given]))):
+            if (new := _function_with(code)) and not any(map(_holds_code, given)):
                 self._known.put(_identity(code), new)
                 return new
         callers = (frame.f_code for frame in running_frames() if frame.f_code.co_name == "forward")

@@ -6,7 +6,11 @@ is seldom anything to fuse between its matmuls and kernels. Two rules leave such
 1. An ``autograd.Function`` that Dynamo cannot trace whole runs as its author wrote it. That is
    decided at its first fragment that launches a kernel. It stays compiled under CUDA graphs, or if
    it has much to fuse, unless the number of trips in one of its loops then changes.
-2. Any other loop that has forced one recompile by its number of trips gets a graph break.
+2. Any other frame gets no more graphs, once a loop that is most of it has forced one recompile.
+
+Why it is safe: uncompiled code is the program as it was written. But a checkpoint around a compiled
+function runs it twice, and needs it to save the same tensors both times. So a call that has had a
+graph must keep it. Rule 2 leaves each graph in use, and rule 1 drops only those without gradients.
 """
 
 from __future__ import annotations
@@ -14,21 +18,21 @@ from __future__ import annotations
 import contextvars
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any
 
 from ..context import Context
-from ..mends.eager_launches import hide_from_dynamo
+from ..reporting import advice
 from ..support.memo import Memo
 from ..support.patching import Patches, Stock
 from ..support.scoping import scoped
-from ..tracing.launch import TracedLaunch
 from . import dynamo
-from .dynamo import OutputGraph
+from .dynamo import OutputGraph, Translator
 from .functions import Function, Functions
 from .fusion import traffic_of
 from .trips import Run, Site, Trips
 
 COMPILED_TRIP_COUNTS = 2  # of a loop outside a Function, as for training and for evaluation
+MOST_OF_A_FRAME = 0.5  # of its graph's nodes
 
 
 @dataclass
@@ -37,7 +41,6 @@ class _Loop:
 
     trip_counts: set[frozenset[int]] = field(default_factory=set)  # those of each trace
     rereads_inputs: bool = False
-    is_left_out: bool = False
 
 
 @dataclass
@@ -47,6 +50,7 @@ class _Frame:
     code: CodeType
     function: Function | None
     trips: Trips | None = None  # None until it launches a kernel
+    has_enough_graphs: bool = False
 
     @property
     def is_forward(self) -> bool:
@@ -63,13 +67,22 @@ _frame: contextvars.ContextVar[_Frame | None] = contextvars.ContextVar("frame", 
 
 
 class Loops:
-    """Its memos decide only what is compiled, so a wrong entry costs time and changes no result."""
+    """Losing an entry of its memos costs a compile, and changes no result."""
 
     def __init__(self, context: Context, patches: Patches) -> None:
         self._context = context
         self._catch_faults = context.fault_catcher("loops")
         self._functions = Functions(context.memo())
         self._loops: Memo[_Loop] = context.memo()  # by the root frame's code, and the site
+        self._closed: Memo[CodeType] = context.memo()  # the frames that get no more graphs
+        patches.wrap_untraced("torch._dynamo.eval_frame:optimize_assert", self._wants_fullgraph)
+
+    def _wants_fullgraph(self, original: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        """The program asks for a whole graph, which a closed frame would never reach Dynamo for."""
+        for _, code in self._closed.items():
+            dynamo.compile_as_usual(code)
+        self._closed.clear()
+        return original(*args, **kwargs)
 
     def compile_frame(self, original: Stock, code: CodeType, /, *args: Any, **kwargs: Any) -> Any:
         """Around Dynamo's compile of a frame."""
@@ -78,35 +91,32 @@ class Loops:
             with self._catch_faults():
                 _, arguments, *_ = args  # after the frame's globals
                 frame = _Frame(code, self._functions.around(code, arguments))
-        if frame is None or not frame.runs_as_written:
-            with scoped(_frame, frame):
-                result = original(code, *args, **kwargs)
-            if frame is None or not frame.runs_as_written:
-                return result
-        return dynamo.not_compiled(ever=frame.is_forward)
+        if frame and frame.runs_as_written:  # in the rest of the call that decided so
+            dynamo.uncount_this_compile()
+            return dynamo.not_compiled(ever=frame.is_forward)
+        with scoped(_frame, frame):
+            result = original(code, *args, **kwargs)
+        if frame and frame.runs_as_written:
+            return dynamo.not_compiled(ever=frame.is_forward)
+        if frame and frame.has_enough_graphs:
+            self._closed.put(id(code), code)
+            return dynamo.no_more_graphs()
+        return result
 
-    def launch(self, launch: TracedLaunch) -> None:
-        """Dynamo is tracing a launch."""
-        frame, tx = _frame.get(), launch.tx
-        if frame is None or tx is None or not dynamo.may_break(tx):
+    def launch(self, tx: Translator | None) -> None:
+        """A launch is being traced: by that translator, or in the body of a ``triton_op``."""
+        frame = _frame.get()
+        if frame is None or (at := tx or dynamo.translator_at_work()) is None:
             return
-        must_break = False
         with self._catch_faults():
-            if frame.trips is None or frame.trips.output is not tx.output:
-                frame.trips = Trips(tx.output)
-            is_looping = frame.trips.note_launch(tx)
-            if is_looping and frame.function and not frame.is_forward:
-                self._judge(frame.function, tx.output)  # now, before the loop is unrolled
-            loops = (self._loops.get((frame.code, Site.of(t))) for t in dynamo.translators(tx))
-            must_break = any(loop and loop.is_left_out for loop in loops)
-        if frame.runs_as_written:
-            _give_up()
-        if must_break:
-            hide_from_dynamo(launch.kernel)
-            raise dynamo.Unsupported(
-                "inductor_dedup leaves this loop of launches uncompiled, because each number of "
-                "trips would compile it again"
-            )
+            if frame.trips is None or frame.trips.output is not at.output:
+                frame.trips = Trips(at.output)
+            is_looping = frame.trips.note_launch(at)
+            is_a_fragment = tx is not None and not frame.is_forward and dynamo.may_break(tx)
+            if is_looping and is_a_fragment and frame.function:
+                self._judge(frame.function, at.output)  # now, before the loop is unrolled
+        if frame.runs_as_written and tx is not None:
+            raise dynamo.SkipFrame("inductor_dedup runs this autograd.Function as written")
 
     def end_of_graph(self, output: OutputGraph, *, at_break: bool) -> None:
         """Dynamo has traced all that it can of a frame, and is about to compile it."""
@@ -115,56 +125,58 @@ class Loops:
             return
         function = None if frame.is_forward and not at_break else frame.function
         trips = frame.trips if frame.trips and frame.trips.output is output else None
-        must_restart = False
         with self._catch_faults():
             if function and trips:
                 self._judge(function, output)
             elif function and function.is_compiled is None:
                 function.traffic += traffic_of(output.graph.nodes)
-            if trips and not dynamo.has_only_static_shapes():
+            if trips and not dynamo.has_only_static_shapes() and not frame.runs_as_written:
                 for site, runs in trips.by_site().items():
-                    must_restart |= self._compare_trips(frame.code, function, site, runs)
-        if frame.runs_as_written:
-            _give_up()
-        if must_restart:
-            raise dynamo.TraceAfresh(restart_reason="a loop of launches has another length")
+                    allowed = 1 if function else COMPILED_TRIP_COUNTS
+                    if self._count_of_lengths(frame.code, site, runs) > allowed:
+                        self._varies(frame, function, trips, site, runs)
+            if frame.function and not frame.runs_as_written:
+                frame.function.saves_tensors |= dynamo.records_gradients(output)
+        if frame.runs_as_written or frame.has_enough_graphs:
+            raise dynamo.SkipFrame("inductor_dedup leaves these launches uncompiled")
 
     def _judge(self, function: Function, output: OutputGraph) -> None:
         """Decide whether a Function that launches kernels is worth compiling, if that is open."""
         if function.is_compiled is None:
+            function.is_compiled = True
             traffic = function.traffic + traffic_of(output.graph.nodes)
-            function.is_compiled = traffic.is_worth_compiling or dynamo.uses_cuda_graphs(output)
-            if not function.is_compiled:
+            if not (traffic.is_worth_compiling or dynamo.uses_cuda_graphs(output)):
                 self._run_as_written(function, "it has little to fuse")
 
     def _run_as_written(self, function: Function, why: str) -> None:
+        if function.saves_tensors:
+            return
         function.is_compiled = False
-        because = f"Dynamo cannot trace {function.name} whole, and {why}"
         for code in filter(None, (function.forward, function.backward)):
             dynamo.never_compile(code)
+        because = f"Dynamo cannot trace {function.name} whole, and {why}"
         self._context.ledger.frames.left_uncompiled(function.forward, because)
 
-    def _compare_trips(
-        self, root: CodeType, function: Function | None, site: Site, runs: list[Run]
-    ) -> bool:
-        """Note this trace's trips at a site. Returns whether it now gets a graph break."""
+    def _count_of_lengths(self, root: CodeType, site: Site, runs: list[Run]) -> int:
+        """Note this trace's trips at a site. Returns how many kinds of trace it has forced."""
         if (loop := self._loops.get((root, site))) is None:
             self._loops.put((root, site), loop := _Loop())
         loop.trip_counts.add(frozenset(run.trips for run in runs))
         loop.rereads_inputs |= any(run.rereads_inputs for run in runs)
-        allowed = 1 if function else COMPILED_TRIP_COUNTS
-        if loop.is_left_out or not loop.rereads_inputs or len(loop.trip_counts) <= allowed:
-            return False
-        why = f"the loop around {site.code.co_name}'s line {runs[0].line} varies in length"
+        return len(loop.trip_counts) if loop.rereads_inputs else 0
+
+    def _varies(
+        self, frame: _Frame, function: Function | None, trips: Trips, site: Site, runs: list[Run]
+    ) -> None:
+        """A loop has forced more compiles than it may."""
+        place = f"{site.code.co_filename}:{runs[0].line}"
+        why = f"the loop around {place} varies in length"
+        is_most = trips.share_of_the_graph(runs) >= MOST_OF_A_FRAME
+        ledger = self._context.ledger
         if function:
             self._run_as_written(function, why)
-            return False
-        # After the break, Dynamo starts again in each function on the way to the loop.
-        for caller in {code for run in runs for code in run.callers}:
-            self._loops.put((caller, site), _Loop(is_left_out=True))
-        self._context.ledger.frames.left_uncompiled(site.code, why)
-        return True
-
-
-def _give_up() -> NoReturn:
-    raise dynamo.SkipFrame("inductor_dedup runs this autograd.Function as written")
+        elif is_most and not traffic_of(trips.output.graph.nodes).is_worth_compiling:
+            frame.has_enough_graphs = True
+            ledger.frames.left_uncompiled(frame.code, f"{why}, so new lengths run eagerly")
+        else:
+            ledger.advise(f"loop {place}", advice.varying_loop(site.code.co_name, place))

@@ -6,12 +6,14 @@ in a loop, and each of those times is a *trip*.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 from types import CodeType
 from typing import NamedTuple
 
 from .dynamo import OutputGraph, Translator, translators
+from .functions import may_be_a_pass
 
 
 class Site(NamedTuple):
@@ -20,22 +22,24 @@ class Site(NamedTuple):
     code: CodeType
     offset: int | None
 
-    @classmethod
-    def of(cls, tx: Translator) -> Site:
-        return cls(tx.f_code, tx.current_instruction.offset)
-
 
 @dataclass
 class Run:
     """What one site did in one call of its function."""
 
-    callers: list[CodeType]  # from the root frame to the site's own
     line: int
+    first_node: int  # how many the graph had at the first trip
+    last_node: int = 0
     trips: int = 0
     # A loop over chunks reads the same tensors again. One over layers reads new weights.
     rereads_inputs: bool = False
     inputs: int = 0  # of the graph, at the latest trip
     callee: Translator | None = None  # in the latest trip
+
+    @property
+    def nodes(self) -> float:
+        """About how many its trips have added to the graph."""
+        return (self.last_node - self.first_node) * self.trips / max(self.trips - 1, 1)
 
 
 class Trips:
@@ -46,20 +50,26 @@ class Trips:
         self._runs: dict[tuple[Translator, Site], Run] = {}
 
     def note_launch(self, tx: Translator) -> bool:
-        """Count a launch. Returns whether it begins the second trip of a loop."""
+        """Count a launch. Returns whether it begins the second trip of a loop.
+
+        A loop inside an ``autograd.Function`` that is traced whole does not count.
+        """
         stack = translators(tx)
         inputs = len(self.output.root_tracer.input_name_to_proxy)
+        nodes = len(self.output.root_tracer.graph.nodes) - inputs
         is_second = False
-        for depth, (caller, callee) in enumerate(zip(stack, [*stack[1:], None], strict=True)):
-            if (key := (caller, Site.of(caller))) not in self._runs:
-                self._runs[key] = Run([each.f_code for each in stack[: depth + 1]], caller.lineno)
-            run = self._runs[key]
+        for caller, callee in itertools.zip_longest(stack, stack[1:]):
+            key = caller, Site(caller.f_code, caller.current_instruction.offset)
+            run = self._runs.setdefault(key, Run(caller.lineno, nodes))
             if callee is None or callee is not run.callee:
                 run.trips += 1
                 run.rereads_inputs = run.trips > 1 and inputs == run.inputs
                 run.inputs = inputs
+                run.last_node = nodes
                 run.callee = callee
                 is_second |= run.trips == 2
+            if callee is not None and may_be_a_pass(callee.f_code):
+                break
         return is_second
 
     def by_site(self) -> dict[Site, list[Run]]:
@@ -67,3 +77,9 @@ class Trips:
         for (_, site), run in self._runs.items():
             found[site].append(run)
         return found
+
+    def share_of_the_graph(self, runs: list[Run]) -> float:
+        """How much of all that has been traced is these runs'."""
+        tracer = self.output.root_tracer
+        nodes = len(tracer.graph.nodes) - len(tracer.input_name_to_proxy)
+        return sum(run.nodes for run in runs) / max(nodes, 1)

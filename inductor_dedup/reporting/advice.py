@@ -103,6 +103,13 @@ def recompiles(frame: FrameReport, *, has_only_static_shapes: bool) -> str | Non
     return None
 
 
+def varying_loop(function: str, place: str) -> str:
+    return (
+        f"The loop of launches around {place} is unrolled, so each number of trips compiles its "
+        f"whole frame again. torch.compiler.disable on {function} stops that."
+    )
+
+
 def retuning(
     kernel: str, problems: Sequence[Mapping[str, Any]], key: Sequence[str] | None, *, eager: bool
 ) -> str | None:

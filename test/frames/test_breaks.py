@@ -194,3 +194,34 @@ def test_a_failure_is_not_foreseen_in_a_later_call(device):
     x = ramp(24, device)
     torch.testing.assert_close(torch.compile(inner, backend="eager")(x), 2 * x.sin() + 1)
     assert [(f.name, f.breaks) for f in inductor_dedup.report().frames] == [("inner", 0)]
+
+
+def test_a_failure_is_not_handed_to_another_call_of_the_frame(device):
+    """The call that fails has its graph already. The next one does not fail."""
+
+    def loss(x, breaks):
+        return hidden(x) if breaks else x - 1
+
+    def step(x, breaks):
+        return loss(layers(x), breaks).tanh()
+
+    def twice(x):
+        return step(x, True) + step(x, False)
+
+    def fn(x):
+        with Manager():
+            torch._dynamo.graph_break()
+        step(x, True)
+        return twice(x)
+
+    ours, stocks = traces_with_and_without(fn, device, sizes=(16,))
+    assert ours <= stocks
+
+
+def test_a_random_number_is_a_tensor_only_in_the_outer_frame(device):
+    def inner(x, chance):
+        y = layers(x)
+        return y.cos() if chance >= 0 else y
+
+    ours, stocks = traces_with_and_without(lambda x: inner(x, random.uniform(0, 1)), device)
+    assert ours <= stocks

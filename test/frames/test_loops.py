@@ -211,7 +211,7 @@ def test_fragments_that_may_be_faster_are_kept_until_their_loop_varies(function,
     assert not uncompiled()
     graphs = graphs_after_each(fn, device, (12, 16, 20), **options)
     assert graphs[0] == graphs[-1]
-    assert "the loop around in_chunks's line" in uncompiled()["forward"]
+    assert f"the loop around {__file__}:" in uncompiled()["forward"]
 
 
 def test_a_function_that_traces_whole_is_untouched(device):
@@ -260,29 +260,98 @@ def around(x, weight):
     return in_chunks(x + 0, weight) * 1
 
 
+def with_cat(x, weight):
+    return torch.cat([doubled(rows @ weight) for rows in x.split(CHUNK)])
+
+
+def with_a_function_each(x, weight):
+    return torch.cat([Whole.apply(rows, weight) for rows in x.split(CHUNK)])
+
+
+@torch.library.triton_op("loops::doubled", mutates_args=())
+def doubling_op(x: torch.Tensor) -> torch.Tensor:
+    return launch(torch.library.wrap_triton(scale), x, 2.0)
+
+
+def with_an_op_each(x, weight):
+    return torch.cat([doubling_op(rows @ weight) for rows in x.split(CHUNK)])
+
+
 @pytest.mark.parametrize(
-    ("fn", "looping", "graphs"),
-    [
-        (with_split, "with_split", [1, 2, 2, 2, 2, 2]),
-        (with_while, "with_while", [1, 2, 3, 3, 3, 3]),
-        (around, "in_chunks", [1, 2, 5, 6, 6, 6]),
-    ],
+    "fn", [with_split, with_while, around, with_cat, with_a_function_each, with_an_op_each]
 )
-def test_another_loop_forces_one_recompile(fn, looping, graphs, device):
-    assert graphs_after_each(fn, device, (*LENGTHS, 24, 28), train=False) == graphs
-    assert set(uncompiled()) == {looping}
+def test_another_loop_forces_one_recompile(fn, device):
+    train = fn is with_a_function_each
+    assert graphs_after_each(fn, device, (*LENGTHS, 24), train=train) == [1, 2, 2, 2, 2]
+    assert set(uncompiled()) == {fn.__name__}
+
+
+def test_its_graphs_stay_in_use_and_fullgraph_still_compiles_it(device):
+    calls = []
+
+    def backend(gm, _):
+        return lambda *args: calls.append(None) or gm.forward(*args)
+
+    graphs_after_each(in_chunks, device, (8, 12, 16, 8, 12, 20), train=False, backend=backend)
+    assert len(calls) == 4
+    assert graphs_after_each(in_chunks, device, (24,), train=False, fullgraph=True) == [1]
+
+
+def test_a_checkpoint_around_it_recomputes_what_it_computed(device):
+    """The third length closes the frame while the first two await their backward pass."""
+
+    def block(x, weight):
+        return with_a_function_each(x.sin(), weight).cos()
+
+    compiled = torch.compile(block, backend="aot_eager", dynamic=True)
+    xs = [ramp(length * 8, device).view(length, 8).requires_grad_() for length in (8, 12, 16)]
+    weight = ramp(8 * 16, device).view(8, 16) / 16
+    loss = sum(checkpoint(compiled, x, weight, use_reentrant=False).sum() for x in xs)
+    wanted = sum((2 * x.sin() @ weight).cos().sum() for x in xs)
+    gradients = (torch.autograd.grad(each, xs) for each in (loss, wanted))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    assert set(uncompiled()) == {"block"}
+
+
+def test_a_function_whose_graphs_save_tensors_stays_compiled(device):
+    class WithGradient(Base):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            with torch.enable_grad():
+                ctx.inner = weight.sin()
+            torch._dynamo.graph_break()
+            return doubled(x @ weight)
+
+    as_with_the_stage_off(applying(WithGradient), device, (8,))
+
+
+def test_the_remedy_for_a_loop_in_a_larger_graph(device):
+    def model(chunks, x, weight):
+        for _ in range(30):
+            x = -(-x)  # noqa: B002
+        return chunks(x, weight)
+
+    fn = functools.partial(model, in_chunks)
+    assert graphs_after_each(fn, device, train=False) == [1, 2, 3, 4]
+    assert "torch.compiler.disable on in_chunks" in str(inductor_dedup.report())
+    torch.compiler.reset()
+    fn = functools.partial(model, torch.compiler.disable(in_chunks))
+    assert graphs_after_each(fn, device, train=False) == [1, 2, 2, 2]
+
+
+def test_a_helper_keeps_its_share_of_recompiles(device):
+    with torch._dynamo.config.patch(accumulated_recompile_limit=4):
+        graphs_after_each(applying(BrokenInTheLoop), device, (32,))
+        x = ramp(16, device)
+        torch.testing.assert_close(
+            torch.compile(doubled, backend="eager", fullgraph=True)(x), 2 * x
+        )
 
 
 @pytest.mark.parametrize("options", [{"fullgraph": True}, {"dynamic": False}])
 def test_a_loop_stays_where_the_user_asked_for_that(options, device):
     assert as_with_the_stage_off(in_chunks, device, train=False, **options) == [1, 2, 3, 4]
-
-
-def test_a_loop_in_a_checkpoint_stays(device):
-    def fn(x, weight):
-        return checkpoint(in_chunks, x, weight, use_reentrant=False)
-
-    assert as_with_the_stage_off(fn, device, train=False) == [1, 2, 3, 4]
 
 
 def test_models_of_several_depths_stay_whole(device):
