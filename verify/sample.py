@@ -79,7 +79,7 @@ def _measure(case: Case, mode: str) -> Sample:
         calls,
         pieces=report["layers"].get("found", 0),
         uncompiled=sum(bool(frame["uncompiled_because"]) for frame in report.get("frames", ())),
-        foreseen=report["avoided"].get("traces", 0),
+        foreseen=report["avoided"].get("failing_traces", 0),
     )
 
 

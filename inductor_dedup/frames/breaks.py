@@ -239,7 +239,7 @@ class Breaks:
         if failure and is_due and dynamo.may_break(tx) and not speculation.failed(tx):
             _fail(tx, speculation, failure)
             frame.has_failed_as_foreseen = True
-            self._context.ledger.avoid("traces")
+            self._context.ledger.avoid("failing_traces")
         frame.breaks_at_a_call = speculation.failed(tx)
 
 

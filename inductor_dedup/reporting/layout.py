@@ -26,7 +26,7 @@ _AVOIDED = {
     "analyses": "mutation analyses",
     "definitions": "definitions",
     "configs": "configs to build and time",
-    "traces": "traces that would have failed",
+    "failing_traces": "traces that would have failed",
 }
 _SHOWN_VALUES = 4
 _SHOWN_REASONS = 3

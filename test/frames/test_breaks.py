@@ -135,7 +135,7 @@ def test_random_wrappers(seed, device):
 
 def test_the_report_counts_them(device):
     compiled(program("item", ["plain", "plain"]), device, sizes=(16,))
-    assert inductor_dedup.report().avoided["traces"] == 3  # f1, f0 and loss
+    assert inductor_dedup.report().avoided["failing_traces"] == 3  # f1, f0 and loss
 
 
 def test_a_program_without_kernels_is_traced_as_in_stock(device):
