@@ -29,7 +29,9 @@ _forks.set_forkserver_preload(
 )
 
 
-def _in_new_process(case: Case, mode: str, scratch: str) -> Sample:
+def _in_new_process(case: Case, mode: str, scratch: str, after: Future[Sample] | None) -> Sample:
+    if after:
+        after.result()
     with ProcessPoolExecutor(1, _forks) as process:
         return process.submit(measure, case, mode, scratch).result()
 
@@ -46,7 +48,7 @@ def _passes(case: Case, mode: str, samples: dict[str, Future[Sample]]) -> bool:
     worst = max(ours.errors, key=lambda name: share_of_stocks_error(stock, ours, name))
     print(
         f"{'FAILED' if found else 'ok':8}{case!s:36}{mode:8}{ours.pieces:3} pieces"
-        f"{ours.uncompiled:2} uncompiled{ours.foreseen:3} foreseen"
+        f"{ours.uncompiled:2} uncompiled{ours.foreseen:3} foreseen{ours.hits:3} hits"
         f"{ours.calls.total():5} calls{len(ours.errors):4} tensors, at worst"
         f" {share_of_stocks_error(stock, ours, worst):.2f} times stock's error"
         f" ({ours.errors[worst]:.3g})",
@@ -70,17 +72,24 @@ def main() -> int:
         cases = [Case.parse(text) for text in options.cases] or EVERY_CASE
     except ValueError as error:
         parser.error(str(error))
-    modes = [options.mode] if options.mode else ours
+    needed = (options.mode, "default") if options.mode == "restart" else (options.mode,)
+    modes = [mode for mode in ours if not options.mode or mode in needed]
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
-        started = {
-            case: {
-                mode: pool.submit(_in_new_process, case, mode, scratch)
-                for mode in ("stock", *modes)
-            }
-            for case in cases
-        }
-        passed = [_passes(case, mode, started[case]) for case in started for mode in modes]
+        started: dict[Case, dict[str, Future[Sample]]] = {case: {} for case in cases}
+        for mode in ("stock", *modes):
+            for case, samples in started.items():
+                after = samples["default"] if mode == "restart" else None
+                if (
+                    not after or case.kernels
+                ):  # only their graphs are cached otherwise than in stock
+                    samples[mode] = pool.submit(_in_new_process, case, mode, scratch, after)
+        passed = [
+            _passes(case, mode, samples)
+            for case, samples in started.items()
+            for mode in modes
+            if mode in samples
+        ]
     print(f"{passed.count(True)} passed, {passed.count(False)} failed")
     return 0 if all(passed) else 1
 

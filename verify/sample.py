@@ -10,7 +10,6 @@ import contextlib
 import copy
 import logging
 import os
-import tempfile
 import traceback
 import warnings
 from collections import Counter
@@ -30,8 +29,9 @@ from .verdicts import MODES, Sample
 
 
 def measure(case: Case, mode: str, scratch: str) -> Sample:
-    """Samples share only Triton's cache, whose keys are the binaries' own source and options."""
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=scratch)
+    """Cold samples share only Triton's cache, whose keys are the binaries' source and options."""
+    owner = "default" if mode == "restart" else mode
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(scratch, str(case), f"{owner}.cache")
     os.environ["TRITON_CACHE_DIR"] = os.path.join(scratch, "triton")
     os.environ["LIGER_FUSED_MOE_AUTOTUNE"] = "0"  # or one sample builds 200 binaries
     logging.disable(logging.WARNING)  # stock logs a traceback for each of some of Liger's launches
@@ -79,6 +79,7 @@ def _measure(case: Case, mode: str) -> Sample:
         calls,
         pieces=report["layers"].get("found", 0),
         uncompiled=sum(bool(frame["uncompiled_because"]) for frame in report.get("frames", ())),
+        hits=torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"],
         foreseen=report["avoided"].get("failing_traces", 0),
     )
 

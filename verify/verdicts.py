@@ -11,6 +11,7 @@ MODES: dict[str, dict[str, str] | None] = {  # the arguments of install()
     "stock": None,
     "default": {},
     "all": {"layers": "all"},
+    "restart": {},  # in a new process, on the caches that `default` has left
 }
 ERROR_FACTOR = 2  # times stock's error
 FLOAT32_NOISE = 1e-6  # where stock is exact, a sum in another order is still right
@@ -25,6 +26,7 @@ class Sample:
     pieces: int  # calls of shared layers
     uncompiled: int = 0  # functions that were left to eager
     foreseen: int = 0  # graph breaks that were not traced again
+    hits: int = 0  # of AOTAutograd's cache
 
 
 def faults(stock: Sample, ours: Sample) -> list[str]:
