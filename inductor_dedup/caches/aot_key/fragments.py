@@ -14,16 +14,16 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..context import Context
-from ..fingerprint import source_of
-from ..support.patching import Patches, Stock, find
-from ..tracing.declarations import jit_function
-from ..tracing.graphs import launched_kernels, nodes_of
+from ...context import Context
+from ...fingerprint import source_of
+from ...support.patching import Patches, Stock, find
+from ...tracing.declarations import jit_function
+from ...tracing.graphs import launched_kernels, nodes_of
+from .unkeyed import ties_between
 
 if TYPE_CHECKING:
     from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCachePickler
@@ -36,7 +36,6 @@ _INDEX = re.compile(r"\b(kernel_idx|constant_args_idx) = \d+")
 _REDUCER = "_reduce_graph_module_for_cache_key"  # in later releases
 _ATTRIBUTE = "_inductor_dedup_fragments"
 _NESTED = "_inductor_dedup_nested"
-_FakeTensor = find("torch._subclasses:FakeTensor")
 
 
 def _is_inference(gm: GraphModule) -> bool:
@@ -51,21 +50,6 @@ def _is_inference(gm: GraphModule) -> bool:
             if value is None or getattr(value, "requires_grad", False):
                 return False
     return True
-
-
-def _ties_between(inputs: list[Any]) -> Hashable | None:
-    """Which inputs are one tensor or share memory, and where. None if one is a tensor subclass."""
-    plain = (torch.Tensor, torch.nn.Parameter, _FakeTensor)
-    first: dict[Hashable, int] = {}
-    ties = []
-    for index, value in enumerate(inputs):
-        if isinstance(value, torch.Tensor):
-            if type(value) not in plain or value.layout != torch.strided:
-                return None
-            same = first.setdefault(("tensor", id(value)), index)
-            shares = first.setdefault(("storage", value.untyped_storage()._cdata), index)
-            ties.append((same, shares, str(value.storage_offset())))
-    return tuple(ties)
 
 
 def _without_indices(reduced: Any) -> Any:
@@ -85,7 +69,7 @@ def _can_share(gm: GraphModule) -> bool:
 
 
 def attach(context: Context, patches: Patches) -> None:
-    """The ``aot_key`` stage: give a fragment the key of an identical, earlier one."""
+    """Give a fragment the key of an identical, earlier one."""
     tracing = find("torch._guards:TracingContext.try_get")
     global_state = find("torch:_C._dynamo.guards.GlobalStateGuard")
     details_type = find(f"{_MODULE}:AOTAutogradCacheDetails")
@@ -130,7 +114,7 @@ def attach(context: Context, patches: Patches) -> None:
                 return key  # Dynamo's whole graph, which has no twin
             if not _can_share(value.gm):
                 return key
-            if (ties := _ties_between(value.example_inputs)) is None:
+            if (ties := ties_between(value.example_inputs)) is None:
                 return key
             static = tuple(value.aot_config.static_input_indices or ())
             notes = repr([node.meta.get("custom") for node in nodes_of(value.gm)])

@@ -1,0 +1,119 @@
+"""Describes what AOTAutograd reads besides a graph, and that some release leaves out of its key."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from ...support.patching import exists, find, find_function
+from ...tracing.graphs import nodes_of, op_definition
+from ...values.identities import digest
+from ..key_parts import key_of
+
+if TYPE_CHECKING:
+    from torch._functorch._aot_autograd.schemas import AOTConfig
+
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter, find("torch._subclasses:FakeTensor"))
+_OpOverload = find("torch._ops:OpOverload")
+_OPS = (_OpOverload, find("torch._ops:OpOverloadPacket"))
+_TORCHS_OPS = ("aten", "prims", "_c10d_functional")
+_GETTERS = (  # of state by which torch chooses an op or a dtype while it traces
+    *("get_default_dtype", "get_default_device", "is_inference_mode_enabled", "is_anomaly_enabled"),
+    *("is_autocast_cache_enabled", "_C._is_view_replay_enabled", "_C._is_torch_function_enabled"),
+    *("_C._get_cudnn_enabled", "_C._get_cudnn_deterministic", "_C._get_cudnn_benchmark"),
+    *("_C._get_flash_sdp_enabled", "_C._get_mem_efficient_sdp_enabled", "_C._get_mkldnn_enabled"),
+    *("_C._get_cudnn_sdp_enabled", "_C._get_math_sdp_enabled", "_C._get_sdp_priority_order"),
+    *("_C._get_overrideable_sdp_enabled", "_C._get_math_sdp_allow_fp16_bf16_reduction"),
+    *("_C._get_fa3_sdp_enabled", "nn.attention.current_flash_attention_impl"),
+)
+_STATE = {name: find_function(f"torch:{name}") for name in _GETTERS if exists(f"torch:{name}")}
+_einsum = find("torch.backends:opt_einsum")
+
+
+class Tie(NamedTuple):
+    """How an input is related to the others."""
+
+    tensor: int  # the first input that is this very tensor
+    storage: int  # the first input that is in its storage
+    offset: str
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.layout == torch.strided
+
+
+def qualified_name(op: Any) -> str:
+    """``namespace::name``, which all overloads of an op share."""
+    packet = op.overloadpacket if isinstance(op, _OpOverload) else op
+    return str(packet._qualified_op_name)
+
+
+def is_custom_op(target: object) -> bool:
+    """Whether ``target`` is an op that torch's own release does not fix."""
+    return isinstance(target, _OPS) and qualified_name(target).partition("::")[0] not in _TORCHS_OPS
+
+
+def results_of(node: Node) -> list[Any]:
+    """The fake tensors and numbers that a node gave when it was traced."""
+    leaves: list[Any] = tree_leaves(node.meta.get("example_value", node.meta.get("val")))
+    return leaves
+
+
+def ties_between(inputs: Sequence[Any]) -> tuple[Tie, ...] | None:
+    """Which inputs are one tensor or share memory, and where. None if one is a tensor subclass."""
+    first: dict[Hashable, int] = {}
+    ties = []
+    for index, value in enumerate(inputs):
+        if isinstance(value, torch.Tensor):
+            if not is_plain(value):
+                return None
+            same = first.setdefault(("tensor", id(value)), index)
+            shares = first.setdefault(("storage", value.untyped_storage()._cdata), index)
+            ties.append(Tie(same, shares, str(value.storage_offset())))
+    return tuple(ties)
+
+
+def _global_state() -> dict[str, Any]:
+    state = {name: get() for name, get in _STATE.items()}
+    for device in ("cpu", "cuda"):
+        state[device] = (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+    return {**state, "einsum": (_einsum.enabled, _einsum.strategy)}
+
+
+def _place_in_autograd(tensor: torch.Tensor) -> tuple[Any, ...]:
+    grad_dtype = getattr(tensor, "grad_dtype", None) if tensor.is_leaf else None
+    return tensor.is_leaf, tensor._base is not None, grad_dtype
+
+
+def _custom_op(node: Node) -> tuple[Any, ...]:
+    """All that AOTAutograd learns of an op that it does not open: its schema and its results."""
+    op = op_definition(node.target)._opoverload
+    results = [
+        (each.dtype, each.device, each.shape, each.stride(), each.storage_offset())
+        if isinstance(each, torch.Tensor)
+        else each
+        for each in results_of(node)
+    ]
+    return str(op._schema), sorted(map(str, op.tags)), node.is_impure(), results
+
+
+def key(gm: GraphModule, inputs: Sequence[Any], config: AOTConfig) -> str:
+    """What to add to stock's key of a graph that ``refusals.check`` has passed."""
+    nodes = list(nodes_of(gm))
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    notes = [(at, node.meta["custom"]) for at, node in enumerate(nodes) if node.meta.get("custom")]
+    return key_of(
+        "a graph that stock would bypass",
+        global_state=_global_state(),
+        ties=digest(ties_between(inputs)),
+        autograd=digest(list(map(_place_in_autograd, tensors))),
+        static_inputs=digest(config.static_input_indices),
+        decomposed=digest(sorted(map(str, config.decompositions or ()))),
+        annotations=notes,
+        custom_ops=[_custom_op(node) for node in nodes if is_custom_op(node.target)],
+    )
