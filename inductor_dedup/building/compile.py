@@ -73,7 +73,7 @@ class CompiledBuilds:
         patches.callback(self._worker_builds.workers.close)
         if self._workers_given:
             patches.wrap("triton:compile", _compile_unless_rehearsing)
-        ptxas_version.attach(patches)
+        ptxas_version.attach(context, patches)
         patches.wrap(f"{AUTOTUNER}._precompile_config", self._compile_config, "self", "cfg")
 
     def start_workers(self, tracer: InstructionTranslator | None) -> None:
@@ -132,7 +132,7 @@ class CompiledBuilds:
         self, original: Stock, autotuner: CachingAutotuner, cfg: Config, *a: Any, **k: Any
     ) -> Any:
         def stock(cfg: Config) -> Any:
-            with ptxas_version.as_workers_hash(autotuner.custom_kernel and self._enabled()):
+            with ptxas_version.as_workers_hash(self._enabled()):
                 return original(autotuner, cfg, *a, **k)
 
         choice = _loading_here.get()

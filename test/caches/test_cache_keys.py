@@ -51,22 +51,6 @@ def test_a_graph_without_user_kernels_keeps_stocks_keys(device):
     assert hits(case) == HIT
 
 
-def test_a_graph_without_user_kernels_keeps_stocks_binaries(tmp_path, no_cubins):
-    code = """
-        import os, torch, inductor_dedup
-        from inductor_dedup import testing
-        device = testing.enable()
-        torch._inductor.config.fx_graph_cache = False  # so that Triton is asked again
-        if os.environ["PLUG_IN"]:
-            inductor_dedup.install(strict=True)
-        with testing.record() as seen:
-            torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
-        print(len(seen.cubins))
-    """
-    built = [python(code, env={"PLUG_IN": on}, folder=tmp_path).stdout.split() for on in ("", "1")]
-    assert built == [["1"], ["0"]]
-
-
 def test_stages_that_cannot_change_output_are_not_in_the_keys(device, installed):
     case = CASES["layer_scalar_outside_key"](device)
     assert hits(case) == MISS
