@@ -22,7 +22,7 @@ from ..context import Context
 from ..reporting import advice, progress
 from ..store.build_locks import BuildLock, try_lock_build
 from ..store.locks import POLL_SECONDS, too_many_held
-from ..store.tree import Tree
+from ..store.overlay import writable_tree
 from ..support import inductor_config, machine
 from ..support.memo import Memo
 
@@ -144,7 +144,7 @@ class Builder:
         """Take the right to build a binary. None while another process is building it."""
         with self._catch_faults():
             if binaries_are_cached() and inductor_config.cache_scope() is not None:
-                tree = Tree.in_use(self._settings.cache_dir)
+                tree = writable_tree(self._settings.cache_dir)
                 own_cache = Path(build.cache) if machine.is_rank() else None
                 return try_lock_build(tree, build.name, self._settings.stall_seconds, own_cache)
         return BuildLock()

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ..context import Context
-from ..store.tree import Tree
+from ..store import overlay
 from ..support.patching import Patches
 
 _BACKEND = "TRITON_REMOTE_CACHE_BACKEND"
@@ -42,18 +42,20 @@ def move_to_tree(context: Context, patches: Patches) -> Callable[[], AbstractCon
 
     Returns the ``with`` block to put around each compile, which keeps ``clean`` away.
 
-    Without ``cache_dir``, or if it cannot be written to, nothing moves.
+    A read-only tree gets an overlay. Without ``cache_dir``, or after a fault, nothing moves.
     """
     if context.settings.cache_dir is None:
         return contextlib.nullcontext
-    tree = Tree(context.settings.cache_dir)
     try:
-        tree.create()
-        tree.check_writable()
-        tree.follow_move()
+        tree, unreadable = overlay.prepare(context.settings.cache_dir)
     except OSError as error:
         context.faults.fall_back(["store"], error)
         return contextlib.nullcontext
+    if tree.root != context.settings.cache_dir:
+        patches.set_variable(overlay.VARIABLE, str(tree.root))
+    if unreadable:
+        why = f"{len(unreadable)} of the cache's files cannot be read, such as {unreadable[0]}"
+        context.faults.warn_once("store", why)
     # Inductor passes these two on with every job, so running workers follow.
     patches.set_variable("TORCHINDUCTOR_CACHE_DIR", str(tree.inductor))
     patches.set_variable("TRITON_CACHE_DIR", str(tree.triton))

@@ -52,6 +52,9 @@ def _parser() -> argparse.ArgumentParser:
 
     run = command("run", running.run)
     run.add_argument("--output", type=Path, metavar="FILE", help="write the report here instead")
+    run.add_argument(
+        "--expect-warm", action="store_true", help="exit 1 if anything is compiled, built or tuned"
+    )
     run.add_argument("-m", dest="module", action="store_true", help="PROGRAM is a module's name")
     run.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM [ARGUMENT ...]")
     command("ls", caches.ls)

@@ -14,6 +14,7 @@ from .. import __version__, install, report
 from ..errors import FallbackWarning
 from ..reporting import advice
 from ..settings import Settings
+from ..store.overlay import writable_tree
 from ..store.tree import Tree, inductor_cache_dir
 from ..support.tables import table
 
@@ -71,6 +72,7 @@ def doctor(options: Namespace) -> int:
         install(strict=False, cache_dir=options.cache_dir)
     state = report()
     root = Tree.in_use(settings.cache_dir).root
+    writable = writable_tree(settings.cache_dir).root
     off = "INDUCTOR_DEDUP_DISABLE names it or a stage it needs"
     reasons = {
         "off": off if settings.enabled else "INDUCTOR_DEDUP is off",
@@ -96,6 +98,7 @@ def doctor(options: Namespace) -> int:
         "gpus": ", ".join(f"{count} x {name}" for name, count in Counter(gpus).items()) or None,
         "gpu_problem": gpu_problem,
         "cache": str(root),
+        "cache_overlay": str(writable) if writable != root else None,
         "inductor_cache": str(inductor_cache_dir()),
         "triton_cache": os.environ.get("TRITON_CACHE_DIR") or str(Path.home() / ".triton/cache"),
         "cache_problem": state.fallbacks.get("store"),

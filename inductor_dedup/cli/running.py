@@ -19,6 +19,8 @@ from .. import report
 from ..errors import SettingsError
 from ..reporting import jobs, layout
 from ..settings import Settings
+from ..store import overlay
+from . import cold_work
 
 _STARTUP = Path(__file__).with_name("startup")
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
@@ -95,6 +97,16 @@ def _wait_for(command: list[str], environment: dict[str, str]) -> int:
                 return program.wait(0.1)
 
 
+def _expecting_warm(folder: Path, settings: Settings) -> dict[str, str]:
+    """The variables for a run under ``--expect-warm``, which has ``folder`` to itself."""
+    variables = {cold_work.VARIABLE: str(cold_work.start(folder))}
+    if settings.cache_dir:  # if it is read-only, an earlier run's overlay would hide what it lacks
+        variables.update(
+            {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), overlay.VARIABLE: ""}
+        )
+    return variables
+
+
 def run(options: Namespace) -> int:
     """Run a script, a module or any command with the plug-in, then print the report."""
     settings = Settings.resolve(None, cache_dir=options.cache_dir)
@@ -111,8 +123,12 @@ def run(options: Namespace) -> int:
         environment = {**os.environ, "PYTHONPATH": path, jobs.FOLDER_VARIABLE: folder}
         if settings.cache_dir:  # in full, as the program may change its directory
             environment["INDUCTOR_DEDUP_CACHE_DIR"] = str(settings.cache_dir)
+        if options.expect_warm:
+            environment.update(_expecting_warm(Path(folder), settings))
         status = _wait_for(command, environment)
         data = jobs.merged(Path(folder), empty=report())
+        if options.expect_warm:
+            data["cold_work"] = cold_work.read(Path(folder), saw_torch=bool(data["stages"]))
     text = layout.as_text(data) if data["stages"] else "The program never imported torch."
     text = json.dumps(data, indent=2) if options.json else text
     try:
@@ -123,6 +139,9 @@ def run(options: Namespace) -> int:
     except OSError as error:  # the status is still the program's
         print(f"inductor-dedup: the report could not be written: {error}", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if work := data.get("cold_work"):
+        print(cold_work.as_text(work), file=sys.stderr, flush=True)
+        status = status or 1
     if status < 0:  # end as the program did, so that a shell's loop stops at Ctrl-C
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -status != signal.SIGKILL:

@@ -30,6 +30,10 @@ def inductor_cache_dir() -> Path:
     """Where Inductor keeps its cache at this moment, worked out without importing torch."""
     if directory := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):
         return Path(directory).absolute()
+    return default_inductor_cache_dir()
+
+
+def default_inductor_cache_dir() -> Path:
     try:
         user = getpass.getuser()
     except (KeyError, OSError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import os
 import struct
 from pathlib import Path
 
@@ -18,8 +19,12 @@ def folder_name(binary_hash: str) -> str:
     return base64.b32encode(bytes.fromhex(binary_hash)).decode().rstrip("=")
 
 
+def is_group(name: str) -> bool:
+    return name.startswith("__grp__")
+
+
 def _groups(entry: str | Path) -> list[Path]:
-    return [Path(item.path) for item in children(entry) if item.name.startswith("__grp__")]
+    return [Path(item.path) for item in children(entry) if is_group(item.name)]
 
 
 def _listing(group: Path, folder: Path) -> tuple[str, list[str]] | None:
@@ -70,6 +75,13 @@ def repoint(cache: Path) -> None:
                 write_atomically(group, listing[0])
             else:
                 group.unlink(missing_ok=True)  # Triton then builds the entry again
+
+
+def list_in(entry: Path, group: Path) -> None:
+    """Give ``entry`` a copy of another entry's group file, if it has all the files on that list."""
+    listing = _listing(group, entry)
+    if listing and all(os.path.exists(os.path.join(entry, name)) for name in listing[1]):
+        write_atomically(entry / group.name, listing[0])
 
 
 def copy_entry(entry: Path, cache: Path) -> None:

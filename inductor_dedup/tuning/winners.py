@@ -15,11 +15,11 @@ from typing import Any, Literal, NamedTuple
 
 from ..context import Context
 from ..store import recipes
+from ..store.overlay import writable_tree
 from ..store.reading import RecordError
 from ..store.recipes import Recipe
 from ..store.records import Record, Store, config_meant, read
 from ..store.remote import NAMESPACE, RemoteStore
-from ..store.tree import Tree
 from ..support import inductor_config, machine
 from ..support.memo import Memo
 from ..values.configs import Fields, label
@@ -71,7 +71,7 @@ class Winners:
     @property
     def _store(self) -> Store:
         """Looked up at each use, because hosts move Inductor's cache while running."""
-        return Store(Tree.in_use(self._context.settings.cache_dir), self._skipped)
+        return Store(writable_tree(self._context.settings.cache_dir), self._skipped)
 
     @property
     def redis_has_failed(self) -> bool:

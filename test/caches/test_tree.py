@@ -1,19 +1,16 @@
 """The managed cache tree."""
 
-import errno
 import os
 import shutil
-import sys
 import tempfile
 
 import pytest
-from processes import finish, python
+from processes import python
 from support import record_files, run_stored, tuned_and_winner
 
 import inductor_dedup
 from inductor_dedup import FallbackWarning, SettingsError
 from inductor_dedup.cli import main
-from inductor_dedup.store.tree import Tree
 
 
 def directories():
@@ -87,38 +84,20 @@ def test_a_bad_path_is_named(value):
         inductor_dedup.install(cache_dir=value)
 
 
-def test_a_read_only_tree_still_gives_its_records(tmp_path, device, monkeypatch):
-    def read_only(*args, **kwargs):
-        raise OSError(errno.EROFS, "Read-only file system")
+def test_a_tree_on_a_full_disk_still_gives_its_records(tmp_path, device, monkeypatch):
+    def full(*args, **kwargs):
+        return open("/dev/full", "wb", buffering=0)
 
     inductor_dedup.install(cache_dir=tmp_path / "tree")
     run_stored(device)
     inductor_dedup.uninstall()
     before = directories()
-    with monkeypatch.context() as patch, pytest.warns(FallbackWarning, match="Read-only"):
-        patch.setattr(tempfile, "TemporaryFile", read_only)  # root may write anywhere
+    with monkeypatch.context() as patch, pytest.warns(FallbackWarning, match="No space left"):
+        patch.setattr(tempfile, "TemporaryFile", full)
         inductor_dedup.install(cache_dir=tmp_path / "tree")
     assert directories() == before
     assert tuned_and_winner(run_stored(device, block=64)) == (0, 32)
     assert len(record_files(tmp_path / "tree")) == 1
-
-
-@pytest.mark.parametrize("theirs", ["inductor", "triton", "inductor/fxgraph/ab"])
-def test_a_tree_with_another_users_folders_in_it_is_not_written_to(theirs, tmp_path):
-    Tree(root := tmp_path / "tree").create()
-    (root / theirs).mkdir(parents=True)
-    (root / theirs).chmod(0o555)
-    (script := tmp_path / "script.py").write_text(
-        "import sys, torch, inductor_dedup\n"
-        "from inductor_dedup import testing\n"
-        "device = testing.enable()\n"
-        "inductor_dedup.install(cache_dir=sys.argv[1])\n"
-        "print(torch.compile(lambda x: x + 1)(torch.ones(3, device=device)).sum().item())\n"
-    )
-    as_a_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
-    done = finish([*as_a_user, sys.executable, script, root], {})
-    assert (done.stdout, done.stderr.count("store fell back to stock")) == ("6.0\n", 1)
-    assert str(root / theirs) in done.stderr
 
 
 def test_records_behind_a_link_are_listed_and_not_cleaned(root, device, tmp_path, capsys):

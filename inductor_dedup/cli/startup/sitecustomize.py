@@ -1,6 +1,7 @@
 """Python runs this at start in each process beneath ``inductor-dedup run``.
 
-It imports nothing of the package until the process imports torch, and it must suit any Python 3.
+Except under ``--expect-warm``, it imports nothing of the package until the process imports torch.
+It must suit any Python 3.
 """
 
 import importlib
@@ -10,17 +11,21 @@ import sys
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_IS_SUPPORTED = sys.version_info >= (3, 10)
 
 
-def _join() -> None:
-    if sys.version_info < (3, 10) or "compile_worker" in " ".join(sys.orig_argv[:2]):
-        return  # too old for us, or one of Inductor's own workers
+def _ours(module: str) -> Any:
     if importlib.util.find_spec("inductor_dedup") is None:  # this is another environment's Python
         path = os.path.join(os.path.dirname(os.path.dirname(_HERE)), "__init__.py")
         spec: Any = importlib.util.spec_from_file_location("inductor_dedup", path)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
-    importlib.import_module("inductor_dedup.integrations").join_run()
+    return importlib.import_module("inductor_dedup." + module)
+
+
+def _join() -> None:
+    if _IS_SUPPORTED and "compile_worker" not in " ".join(sys.orig_argv[:2]):  # Inductor's own
+        _ours("integrations").join_run()
 
 
 class _AfterTorch:
@@ -48,6 +53,8 @@ class _AfterTorch:
 
 
 sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+if _IS_SUPPORTED and os.environ.get("INDUCTOR_DEDUP_COLD_WORK"):
+    _ours("cli.watching").watch(_HERE)
 sys.meta_path.insert(0, _AfterTorch())
 _this = sys.modules.pop(__name__)
 if importlib.util.find_spec(__name__) is None:
