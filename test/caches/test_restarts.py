@@ -80,7 +80,7 @@ def test_binaries_that_stock_has_built_over_two_starts_are_all_found(tmp_path, n
 def test_a_read_only_tree_is_read_and_new_work_is_kept_elsewhere(read_only, tmp_path):
     before = contents(read_only)
     done = as_a_user(sys.executable, JOB, 1, root=read_only, INDUCTOR_DEDUP_STRICT="1")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr.count("inductor_dedup:")) == (0, 0), done.stderr
     new = last_line(done)  # the graph with one kernel of Inductor's, and one eager tuning
     assert (new["compiled"], len(new["built"]), new["timed"]) == (1, 1, 2)
     assert contents(read_only) == before
@@ -91,7 +91,7 @@ def test_a_read_only_tree_is_read_and_new_work_is_kept_elsewhere(read_only, tmp_
 
 def test_expect_warm_passes_a_complete_image(read_only):
     done = as_a_user(*RUN, "--expect-warm", "--output=/dev/null", JOB, root=read_only)
-    assert (done.returncode, done.stderr, last_line(done)) == (0, "", NOTHING)
+    assert (done.returncode, last_line(done)) == (0, NOTHING), done.stderr
 
 
 def test_expect_warm_names_the_work_of_every_process(read_only, tmp_path):

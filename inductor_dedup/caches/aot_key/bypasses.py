@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 
 _MODULE = "torch._functorch._aot_autograd.autograd_cache"
-_ATTRIBUTE = "inductor_dedup_unkeyed"  # of a key's details
 _WAS_ADMITTED = "_inductor_dedup_admitted"  # of a TracingContext: its latest graph was
 _RESULTS = "torch._functorch._aot_autograd.aot_autograd_result"  # in later releases
 _current_compile = find("torch._guards:TracingContext.try_get")
@@ -46,8 +45,8 @@ _ADMITTED = (  # each does only what its arguments, its subgraphs and `unkeyed.p
     find("torch.amp.autocast_mode:_exit_autocast"),
 )
 
-# Our share of the key, while stock makes the key of a graph that we have admitted.
-_addition: contextvars.ContextVar[str | None] = contextvars.ContextVar("addition", default=None)
+# True while stock makes the key of a graph that we have admitted.
+_admitting = contextvars.ContextVar("admitting", default=False)
 
 
 def _is_admitted(target: object) -> bool:
@@ -70,7 +69,7 @@ def attach(context: Context, patches: Patches) -> None:
         return False
 
     def addition(gm: object, inputs: Sequence[Any], config: AOTConfig) -> str | None:
-        """None for a graph that is none of our concern. Raises ``RefusedError``."""
+        """Our share of the key, or None if the graph is not our concern. Raises ``RefusedError``."""
         if not (context.enabled() and isinstance(gm, GraphModule)):
             return None
         nodes = list(nodes_of(gm))
@@ -98,24 +97,20 @@ def attach(context: Context, patches: Patches) -> None:
         if (compile_ := _current_compile()) is not None:
             setattr(compile_, _WAS_ADMITTED, ours is not None)
         try:
-            with scoped(_addition, ours):
-                return original(*args, **kwargs)
+            with scoped(_admitting, ours is not None):
+                key, parts = original(*args, **kwargs)
         except _Bypass as error:
             if refusal is None:
                 raise
             raise _Bypass(refusal) from error  # stock would blame the Function
+        return key + (ours or "")[:32], parts
 
     def check_node(original: Stock, node: Node) -> None:
-        if not (_addition.get() and _is_admitted(node.target)):
+        if not (_admitting.get() and _is_admitted(node.target)):
             original(node)
 
     def is_cacheable(original: Stock, operator: object) -> Any:
-        return True if _addition.get() and _is_admitted(operator) else original(operator)
-
-    def new_details(original: Stock, details: object, /, *args: Any, **kwargs: Any) -> None:
-        original(details, *args, **kwargs)
-        if ours := _addition.get():
-            setattr(details, _ATTRIBUTE, ours)
+        return True if _admitting.get() and _is_admitted(operator) else original(operator)
 
     def load_entry(original: Stock, entry: object, /, *args: Any, **kwargs: Any) -> Any:
         if _was_admitted():
@@ -134,7 +129,6 @@ def attach(context: Context, patches: Patches) -> None:
         home, entry_type = _MODULE, "GenericAOTAutogradCacheEntry"
     patches.wrap(f"{home}:{entry_type}.wrap_post_compile", load_entry)
     patches.wrap(f"{home}:SerializedGraphModule.__init__", store_backward, "self", "gm")
-    patches.wrap(f"{_MODULE}:AOTAutogradCacheDetails.__init__", new_details)
     patches.wrap(f"{_MODULE}:check_node_safe", check_node, "node")
     patches.wrap("torch._ops:HigherOrderOperator.cacheable", is_cacheable, "self")
     patches.wrap(f"{_MODULE}:autograd_cache_key", make_key)
