@@ -69,7 +69,7 @@ def attach(context: Context, patches: Patches) -> None:
         return False
 
     def addition(gm: object, inputs: Sequence[Any], config: AOTConfig) -> str | None:
-        """Our share of the key, or None if the graph is not our concern. Raises ``RefusedError``."""
+        """Our share of the key. None if the graph is not our concern. Raises ``RefusedError``."""
         if not (context.enabled() and isinstance(gm, GraphModule)):
             return None
         nodes = list(nodes_of(gm))
