@@ -81,8 +81,9 @@ def test_a_read_only_tree_is_read_and_new_work_is_kept_elsewhere(read_only, tmp_
     before = contents(read_only)
     done = as_a_user(sys.executable, JOB, 1, root=read_only, INDUCTOR_DEDUP_STRICT="1")
     assert (done.returncode, done.stderr.count("inductor_dedup:")) == (0, 0), done.stderr
-    new = last_line(done)  # the graph with one kernel of Inductor's, and one eager tuning
-    assert (new["compiled"], len(new["built"]), new["timed"]) == (1, 1, 2)
+    new = last_line(done)  # a graph with a new kernel of Inductor's, and an eager tuning
+    assert (new["compiled"], new["built"].count("scale"), new["timed"]) == (1, 0, 2)
+    assert new["built"]
     assert contents(read_only) == before
     (overlay,) = (tmp_path / "inductor" / "inductor_dedup").glob("overlay-*")
     assert sorted(path.is_symlink() for path in record_files(overlay)) == [False, True, True]
