@@ -140,7 +140,8 @@ def wrap_frames(context: Wiring, patches: Patches) -> None:
         with context.observer.part("dynamo"):
             return _inside([*wrappers, stages.stack], original)(*args, **kwargs)
 
-    patches.wrap("torch._dynamo.convert_frame:_compile", compile_frame, "code", "globals", "locals")
+    parameters = ("code", "globals", "locals", "builtins", "closure", "compiler_fn", "one_graph")
+    patches.wrap("torch._dynamo.convert_frame:_compile", compile_frame, *parameters)
 
 
 def wrap_graphs(context: Wiring, patches: Patches) -> None:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.compiler import ASTSource, make_backend
-from triton.runtime import cache
+from triton.runtime import cache, driver
 
 from ..context import Context
 from ..support.memo import Memo
@@ -57,7 +57,9 @@ class Compilation:
         return hashlib.sha256(self.key.encode()).hexdigest()
 
     def has_its_key(self) -> bool:
-        """Whether Triton would look under the same key now."""
+        """Whether Triton would look under the same key now. This thread may be on another GPU."""
+        if driver.active.get_current_target() != self.backend.target:
+            return False
         variables = get_cache_invalidating_env_vars()
         return bool(
             self.key == cache.get_cache_key(self.source, self.backend, self.options, variables)

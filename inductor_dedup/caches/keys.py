@@ -21,7 +21,7 @@ from torch.fx import GraphModule
 from ..context import Context
 from ..stages import TABLE
 from ..support import inductor_config
-from ..support.patching import Patches, Stock
+from ..support.patching import Patches, Stock, find_function
 from ..support.scoping import scoped
 from ..tracing import graphs
 from ..tracing.declarations import kernel_facts
@@ -61,6 +61,7 @@ class Keys:
         _own_source()  # read now, before an upgrade on disk can replace the code that is running
         self._context = context
         self._behind_ops = behind_ops
+        self._donated = find_function("torch._inductor.utils:get_donated_idxs")
         module = "torch._inductor.codecache"
         patches.wrap(f"{module}:FxGraphHashDetails.__init__", self._new_key, "self", "gm")
         patches.wrap("torch._inductor.output_code:CompiledFxGraph.__init__", self._new_entry)
@@ -102,11 +103,14 @@ class Keys:
         records = settings.record_mode if inductor_config.wraps_in_cpp() else None
         if records and not records.reads:
             return never_a_hit("a graph", f"records={records.name!r} tunes its C++ wrapper afresh")
+        is_backward = getattr(details, "fx_kwargs", {}).get("is_backward")
         return key_of(
             "a graph",
             plug_in=self._of_installation(),
             pinned=bool(records and records.pins),
             partial_search=records and settings.search in ("quick", "first") and settings.search,
+            # Stock leaves out which saved tensors a backward graph may overwrite.
+            donated=self._donated() if is_backward else None,
             kernels=launched,
             kernels_inside_ops=inside_ops,
             launches_behind_ops=behind_ops,

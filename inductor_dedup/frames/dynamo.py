@@ -32,12 +32,11 @@ _FrameResult = find("torch._dynamo.types:ConvertFrameReturn")
 _Strategy = find("torch._dynamo.types:FrameExecStrategy")  # for a frame, and for all that it calls
 _Action = find("torch._dynamo.types:FrameAction")
 _WITH_ALL_THAT_IT_CALLS = _Strategy(_Action.SKIP, _Action.SKIP)
-_ONLY_ITS_GRAPHS = _Strategy(_Action.RUN_ONLY, _Action.RUN_ONLY)  # as at the recompile limit
+_ONLY_ITS_GRAPHS = _Strategy(_Action.RUN_ONLY, _Action.SKIP)
 _AS_USUAL = _Strategy(_Action.DEFAULT, _Action.DEFAULT)
 _graphs_of = find("torch._dynamo.eval_frame:_debug_get_cache_entry_list")
 _compiles_by_frame = find("torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER")
 _CompileContext = find("torch._guards:CompileContext")
-_tracing = find("torch._dynamo.symbolic_convert:tls")
 _set_strategy = find("torch._dynamo.eval_frame:set_code_exec_strategy")
 _codes_to_reset = find("torch._dynamo.convert_frame:input_codes")
 
@@ -48,12 +47,6 @@ def translators(innermost: Translator) -> list[Translator]:
     while found[-1].parent is not None:
         found.append(found[-1].parent)
     return found[::-1]
-
-
-def translator_at_work() -> Translator | None:
-    """The innermost one. None once the frame has been traced, and its graph is being compiled."""
-    root = getattr(_tracing, "current_tx", None)
-    return None if root is None or root.output.should_exit else root.output.current_tx
 
 
 def may_break(tx: Translator) -> bool:
@@ -144,7 +137,7 @@ def not_compiled(*, ever: bool) -> Any:
 
 
 def no_more_graphs() -> Any:
-    """What has Dynamo go on using a frame's graphs, and run it uncompiled where none fits."""
+    """What has Dynamo use only the graphs that a frame has, and none of the frames beneath it."""
     return _FrameResult(frame_exec_strategy=_ONLY_ITS_GRAPHS)
 
 

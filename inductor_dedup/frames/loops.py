@@ -6,11 +6,13 @@ is seldom anything to fuse between its matmuls and kernels. Two rules leave such
 1. An ``autograd.Function`` that Dynamo cannot trace whole runs as its author wrote it. That is
    decided at its first fragment that launches a kernel. It stays compiled under CUDA graphs, or if
    it has much to fuse, unless the number of trips in one of its loops then changes.
-2. Any other frame gets no more graphs, once a loop that is most of it has forced one recompile.
+2. Any other frame without a graph break gets no more graphs, once a loop that is most of it has
+   forced one recompile.
 
 Why it is safe: uncompiled code is the program as it was written. But a checkpoint around a compiled
 function runs it twice, and needs it to save the same tensors both times. So a call that has had a
-graph must keep it. Rule 2 leaves each graph in use, and rule 1 drops only those without gradients.
+graph must keep it, and one that had none must get none. Rule 2 leaves each graph in use and
+compiles nothing beneath the frame. Rule 1 drops only graphs that save nothing.
 """
 
 from __future__ import annotations
@@ -25,6 +27,7 @@ from ..reporting import advice
 from ..support.memo import Memo
 from ..support.patching import Patches, Stock
 from ..support.scoping import scoped
+from ..tracing.launch import translator_at_work
 from . import dynamo
 from .dynamo import OutputGraph, Translator
 from .functions import Function, Functions
@@ -75,13 +78,16 @@ class Loops:
         self._functions = Functions(context.memo())
         self._loops: Memo[_Loop] = context.memo()  # by the root frame's code, and the site
         self._closed: Memo[CodeType] = context.memo()  # the frames that get no more graphs
+        self._broken: Memo[bool] = context.memo()  # by code: a graph of it calls a compiled rest
         patches.wrap_untraced("torch._dynamo.eval_frame:optimize_assert", self._wants_fullgraph)
 
     def _wants_fullgraph(self, original: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        """The program asks for a whole graph, which a closed frame would never reach Dynamo for."""
+        """The program asks for a whole graph, which a closed frame would never reach Dynamo for.
+
+        Any other call of that frame closes it again.
+        """
         for _, code in self._closed.items():
             dynamo.compile_as_usual(code)
-        self._closed.clear()
         return original(*args, **kwargs)
 
     def compile_frame(self, original: Stock, code: CodeType, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,8 +95,12 @@ class Loops:
         frame = None
         if self._context.enabled():
             with self._catch_faults():
-                _, arguments, *_ = args  # after the frame's globals
+                _, arguments, _, _, _, is_fullgraph, *_ = args
                 frame = _Frame(code, self._functions.around(code, arguments))
+                frame.has_enough_graphs = not is_fullgraph and bool(self._closed.get(id(code)))
+        if frame and frame.has_enough_graphs:
+            dynamo.uncount_this_compile()
+            return dynamo.no_more_graphs()
         if frame and frame.runs_as_written:  # in the rest of the call that decided so
             dynamo.uncount_this_compile()
             return dynamo.not_compiled(ever=frame.is_forward)
@@ -106,7 +116,7 @@ class Loops:
     def launch(self, tx: Translator | None) -> None:
         """A launch is being traced: by that translator, or in the body of a ``triton_op``."""
         frame = _frame.get()
-        if frame is None or (at := tx or dynamo.translator_at_work()) is None:
+        if frame is None or (at := tx or translator_at_work()) is None:
             return
         with self._catch_faults():
             if frame.trips is None or frame.trips.output is not at.output:
@@ -126,6 +136,8 @@ class Loops:
         function = None if frame.is_forward and not at_break else frame.function
         trips = frame.trips if frame.trips and frame.trips.output is output else None
         with self._catch_faults():
+            if at_break:
+                self._broken.put(frame.code, True)
             if function and trips:
                 self._judge(function, output)
             elif function and function.is_compiled is None:
@@ -172,10 +184,11 @@ class Loops:
         place = f"{site.code.co_filename}:{runs[0].line}"
         why = f"the loop around {place} varies in length"
         is_most = trips.share_of_the_graph(runs) >= MOST_OF_A_FRAME
+        may_close = is_most and not self._broken.get(frame.code)
         ledger = self._context.ledger
         if function:
             self._run_as_written(function, why)
-        elif is_most and not traffic_of(trips.output.graph.nodes).is_worth_compiling:
+        elif may_close and not traffic_of(trips.output.graph.nodes).is_worth_compiling:
             frame.has_enough_graphs = True
             ledger.frames.left_uncompiled(frame.code, f"{why}, so new lengths run eagerly")
         else:

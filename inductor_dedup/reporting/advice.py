@@ -148,6 +148,13 @@ def captured_untuned(kernel: str) -> str:
     )
 
 
+def left_untuned(kernel: str) -> str:
+    return (
+        f"{kernel} keeps an untuned config, because the settings changed before it was tuned. Call "
+        "inductor_dedup.finish_tuning() and run one more step before you change them."
+    )
+
+
 def serial_builds(cores: int) -> str:
     return (
         "Configs were built one after another, because Inductor has one compile thread. "

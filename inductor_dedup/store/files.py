@@ -54,4 +54,4 @@ def children(folder: str | Path) -> list[os.DirEntry[str]]:
 def touch(path: str | Path) -> None:
     """Mark an entry as just used, where the disk allows."""
     with contextlib.suppress(OSError):
-        os.utime(path)
+        os.utime(path, follow_symlinks=False)  # an overlay's link leads to a read-only tree

@@ -90,10 +90,13 @@ def _mirror(source: str, target: str, unreadable: list[str], levels: int) -> Non
         if item.is_dir():
             if levels:
                 _mirror(item.path, os.path.join(target, name), unreadable, levels - 1)
-        elif name in present:
+        elif name in present and not present[name].is_symlink():
             continue
         elif not os.access(item.path, os.R_OK):
             unreadable.append(item.path)
+            Path(target, name).unlink(missing_ok=True)
+        elif name in present:
+            continue
         elif triton_cache.is_group(name):
             groups.append(item.path)
         else:

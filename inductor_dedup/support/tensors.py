@@ -47,3 +47,10 @@ def storage_of(tensor: torch.Tensor) -> int:
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:
     """Everything from a real tensor's first element to its last, as one flat view."""
     return tensor.detach().as_strided([span(tensor) if tensor.numel() else 0], [1])
+
+
+def storage_if_any(value: object) -> int | None:
+    """As ``storage_of``, or None for anything but a strided tensor."""
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return storage_of(value)
+    return None

@@ -6,10 +6,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..support.patching import find
 from .declarations import jit_function
 
 if TYPE_CHECKING:
     from torch._dynamo.variables import VariableTracker
+
+
+_tracing = find("torch._dynamo.symbolic_convert:tls")
+
+
+def translator_at_work() -> Any:
+    """Dynamo's innermost one, for a launch in the body of an op. None once the frame is traced."""
+    root = getattr(_tracing, "current_tx", None)
+    return None if root is None or root.output.should_exit else root.output.current_tx
 
 
 @dataclass(frozen=True)

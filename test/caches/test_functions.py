@@ -11,9 +11,11 @@ from support import FLAG, TORCH, restart
 from torch._dynamo.utils import counters
 from torch._functorch._aot_autograd import autograd_cache
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._inductor import pattern_matcher
+from torch._inductor.fx_passes import joint_graph
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import inductor_dedup
 
@@ -385,3 +387,55 @@ def test_a_float_that_varies_keeps_the_bypass(device, installed, reasons):
             torch.testing.assert_close(*results)
         assert lookups() == "bypass"
     assert "float" in reasons[-1]
+
+
+def test_a_custom_op_under_vmap_keeps_the_bypass(device, installed, reasons):
+    def under_vmap(opaque, x, w):
+        return doubled(torch.vmap(opaque)(x.view(4, 8)).view(32), w)
+
+    for gain in (3.0, 4.0):
+        fn = functools.partial(under_vmap, opaque_program(CUSTOM_OP, gain, in_forward=True).opaque)
+        assert start(fn, inputs(device)) == "bypass"
+
+
+def test_a_checkpoints_policy_keeps_the_bypass(device, installed):
+    def context_fn():
+        return create_selective_checkpoint_contexts([torch.ops.aten.mul.Tensor])
+
+    def fn(x, w):
+        return checkpoint(doubled, x, w, use_reentrant=False, context_fn=context_fn)
+
+    assert start(fn, inputs(device)) == "bypass"
+
+
+def test_a_pattern_for_the_joint_graph_keeps_the_bypass(device, installed, reasons, monkeypatch):
+    patterns = pattern_matcher.PatternMatcherPass()
+    tangent = pattern_matcher.CallFunction(torch.ops.aten.tan.default, pattern_matcher.Arg())
+    pattern_matcher.register_graph_pattern(tangent, pass_dict=patterns)(lambda match, x: None)
+    monkeypatch.setattr(joint_graph, "pass_patterns", [*joint_graph.pass_patterns, patterns])
+    assert start(doubled, inputs(device)) == "bypass"
+    assert "its own pattern for the joint graph" in reasons[-1]
+
+
+def test_an_override_of_an_aten_op_keeps_the_bypass(device, installed, reasons):
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("digamma", torch.sin, "AutogradXLA")
+        assert start(doubled, inputs(device)) == "bypass"
+    assert "its own AutogradXLA kernel for digamma" in reasons[-1]
+
+
+def test_a_backward_graph_that_overwrites_is_not_served_to_a_retained_graph(device, installed):
+    """The two programs have one backward graph, but not one key in AOTAutograd's cache."""
+
+    def program(multiply, x, w):
+        hidden = Double.apply(multiply(x, w))
+        return Double.apply(hidden * hidden)
+
+    start(functools.partial(program, torch.Tensor.mul), args := inputs(device))
+    restart()
+    kernel_side_table.reset_table()
+    fn = functools.partial(program, torch.mul)
+    loss = torch.compile(fn, **STATIC)(*args).sum()
+    for _ in range(2):
+        got = torch.autograd.grad(loss, args, retain_graph=True)
+        torch.testing.assert_close(got, with_gradients(fn, args)[1])

@@ -297,17 +297,25 @@ def test_its_graphs_stay_in_use_and_fullgraph_still_compiles_it(device):
     assert graphs_after_each(in_chunks, device, (24,), train=False, fullgraph=True) == [1]
 
 
-def test_a_checkpoint_around_it_recomputes_what_it_computed(device):
+@pytest.mark.parametrize("meanwhile", [None, "a whole graph", "a callee"])
+def test_a_checkpoint_around_it_recomputes_what_it_computed(meanwhile, device):
     """The third length closes the frame while the first two await their backward pass."""
 
+    def last(y):
+        return y.sin().cos()
+
     def block(x, weight):
-        return with_a_function_each(x.sin(), weight).cos()
+        return last(with_a_function_each(x.sin(), weight))
 
     compiled = torch.compile(block, backend="aot_eager", dynamic=True)
-    xs = [ramp(length * 8, device).view(length, 8).requires_grad_() for length in (8, 12, 16)]
+    xs = [ramp(length * 8, device).view(length, 8).requires_grad_() for length in (8, 12, 16, 4)]
     weight = ramp(8 * 16, device).view(8, 16) / 16
     loss = sum(checkpoint(compiled, x, weight, use_reentrant=False).sum() for x in xs)
-    wanted = sum((2 * x.sin() @ weight).cos().sum() for x in xs)
+    if meanwhile:
+        other = last if meanwhile == "a callee" else lambda y: y + 1
+        y = torch.ones(16, 16, device=device, requires_grad=True) * 1
+        torch.compile(other, backend="aot_eager", dynamic=True, fullgraph=other is not last)(y)
+    wanted = sum(last(2 * x.sin() @ weight).sum() for x in xs)
     gradients = (torch.autograd.grad(each, xs) for each in (loss, wanted))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
     assert set(uncompiled()) == {"block"}

@@ -228,6 +228,100 @@ def test_the_config_does_not_change_before_the_backward_pass(device):
         assert kernel.best_config.kwargs["BLOCK"] == block
 
 
+def test_nor_between_two_backward_passes_of_one_graph(device):
+    kernel = autotuned(function=in_two_passes, key=[])
+
+    class Sum(torch.autograd.Function):
+        @staticmethod
+        def forward(self, x):
+            one_pass(kernel, x, parts := x.new_zeros(4), False)
+            self.save_for_backward(x, parts)
+            return x.sum()
+
+        @staticmethod
+        def backward(self, upstream):
+            return one_pass(kernel, *self.saved_tensors, True).expand(64)
+
+    x = ramp(64, device).requires_grad_()
+    loss = Sum.apply(x)
+    for _ in range(2):
+        assert torch.autograd.grad(loss, x, retain_graph=True)[0][0] == x.sum()
+        inductor_dedup.finish_tuning()
+        Sum.apply(x.detach())
+
+
+def test_a_function_without_a_ctx_is_tuned_at_once(device):
+    kernel = autotuned()
+
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(x):
+            assert step(kernel, x) == (3, 32)
+            return 2 * x
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            pass
+
+    Doubling.apply(ramp(100, device))
+
+
+def test_a_config_that_the_first_launch_pruned_never_wins(device):
+    def dividing(configs, arguments, **_):
+        return [config for config in configs if arguments["n"] % config.kwargs["BLOCK"] == 0]
+
+    kernel = autotuned(8, 16, 32, key=[], prune_configs_by={"early_config_prune": dividing})
+    assert step(kernel, ramp(48, device)) == (0, 8)
+    inductor_dedup.finish_tuning()
+    assert [step(kernel, ramp(n, device)) for n in (64, 8, 7)] == [(0, 8)] * 3
+    assert step(kernel, ramp(48, device), block=16) == (2, 16)
+
+
+def test_heuristics_see_the_copies_as_the_tensors(device):
+    seen = []
+
+    def gain(arguments):
+        seen.append((type(x := arguments["x"]), x.requires_grad, x.bits))
+        return 2.0
+
+    kernel = autotuned(function=triton.heuristics({"gain": gain})(copy_of_scale()))
+    x = torch.nn.Parameter(ramp(100, device))
+    x.bits = 4
+    for _ in range(2):
+        torch.testing.assert_close(launch_tuned_by_name(kernel, x), 2 * x)
+        inductor_dedup.finish_tuning()
+    assert set(seen) == {(torch.nn.Parameter, True, 4)} and not still_provisional()
+
+
+def launch_tuned_by_name(kernel, x):
+    out = torch.zeros_like(x)
+    kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x=x, out=out, n=len(x))
+    return out
+
+
+def test_running_out_of_memory_puts_the_tuning_off(device, monkeypatch):
+    def short_of_memory(kernel, config):
+        raise torch.OutOfMemoryError("no room for the benchmark's buffer")
+
+    monkeypatch.setattr(provisional, "PATIENCE", 1)
+    kernel, x = autotuned(), ramp(100, device)
+    step(kernel, x)
+    inductor_dedup.finish_tuning()
+    with testing.record(timing=short_of_memory):
+        torch.testing.assert_close(launch_tuned(kernel, x, 2.0), 2 * x)
+    assert [step(kernel, x) for _ in range(2)] == [(0, 16), (3, 32)]
+
+
+def test_binaries_follow_a_cache_that_moves(device, no_cubins, tmp_path, monkeypatch):
+    kernel, x = autotuned(function=copy_of_scale()), ramp(100, device)
+    step(kernel, x)
+    inductor_dedup.finish_tuning()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "moved"))
+    with testing.record() as seen:
+        assert step(kernel, x) == (3, 32)
+    assert [cubin.in_worker for cubin in seen.cubins] == [True, True]
+
+
 def test_a_problem_that_never_comes_again(device, monkeypatch, no_cubins):
     """Other sizes need other binaries here, and those are built in the background too."""
     monkeypatch.setattr(provisional, "PATIENCE", 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from ...fingerprint import source_of
-from ...support.origins import is_library, package_of
+from ...support.origins import closure_of, is_library, package_of
 from ...support.patching import find
 from ...tracing.declarations import jit_function
 from ...tracing.graphs import launched_kernels, nodes_of, op_definition, triton_op_name
@@ -29,6 +30,10 @@ _SETTINGS = {  # each is off by default, and some releases lack it
     find("torch._dynamo.compiled_autograd:"): ("compiled_autograd_enabled",),
 }
 _TRACED_KEYS = ("CompositeImplicitAutograd", "AutocastCUDA", "AutocastCPU", "Functionalize")
+_joint_passes = find("torch._inductor.fx_passes.joint_graph:")
+_python_kernels = find("torch.library:_impls")  # each as "namespace/op/dispatch key"
+_TRACED_OVERRIDES = ("Autograd", "Autocast", "CompositeImplicit", "Functionalize")
+_is_transformed = find("torch:_C._functorch.is_functorch_wrapped_tensor")
 _has_kernel = find("torch:_C._dispatch_has_kernel_for_dispatch_key")
 _function_modes = find("torch.overrides:_get_current_function_mode_stack")
 _dispatch_modes = find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
@@ -68,6 +73,21 @@ def _about_the_process() -> Iterator[str]:
         yield from (f"{name} is set" for name in names if getattr(settings, name, None))
     for mode in filter(_is_foreign, (*_function_modes(), *_dispatch_modes())):
         yield f"the mode {type(mode).__name__} is on"
+    for namespace, op, key in (name.split("/") for name in list(_python_kernels)):
+        if namespace == "aten" and key.startswith(_TRACED_OVERRIDES):
+            yield f"the program has its own {key} kernel for {op}"
+    for function in filter(_is_foreign, _functions_of_patterns()):
+        yield f"the program has its own pattern for the joint graph, {name_of(function)}"
+
+
+def _functions_of_patterns() -> Iterator[object]:
+    """What Inductor may call to rewrite the forward and backward passes, before they are cached."""
+    passes = [getattr(_joint_passes, name, None) for name in ("early_patterns", "patterns")]
+    for each in filter(None, [*passes, *_joint_passes.pass_patterns]):
+        for entry in (entry for entries in list(each.patterns.values()) for entry in entries):
+            for function in filter(inspect.isfunction, vars(entry).values()):
+                yield function
+                yield from filter(inspect.isfunction, closure_of(function).values())
 
 
 def _is_foreign_rule(rule: Any) -> bool:
@@ -95,6 +115,8 @@ def _about_a_custom_op(node: Node) -> Iterator[str]:
         yield f"the body of the triton_op {op} is not in it"
     elif definition is None:
         yield f"the op {op} was not made by torch.library.custom_op"
+    elif any(isinstance(each, torch.Tensor) and _is_transformed(each) for each in results_of(node)):
+        yield f"the op {op} is under a torch.func transform, whose rule is not in it"
     elif any(getattr(result, "requires_grad", False) for result in results_of(node)):
         yield f"the backward formula of {op} is not in it"
     elif (
@@ -112,6 +134,8 @@ def _about_a_node(node: Node) -> Iterator[str]:
             held = getattr(held, name)
         if not isinstance(held, GraphModule):  # of a tensor, stock's key has only the shape
             yield f"it holds a {type(held).__name__} as a constant"
+        elif "_checkpoint_context_fn" in held.meta:
+            yield "the policy of its checkpoint is not in it"
     elif node.op == "call_method":
         if _is_foreign(getattr(torch.Tensor, str(node.target), None)):
             yield f"the program has its own Tensor.{node.target}"

@@ -6,6 +6,7 @@ share memory. Stock treats every argument as a value of its own, which it may co
 In the order of a compile: ``inputs`` checks the graph's inputs for shared memory, ``bases``
 rewrites a launch of views, ``copies`` keeps the copies that a launch makes necessary, ``launches``
 lowers what was rewritten, ``dead_code`` keeps it there, and ``frames`` has later calls checked.
+``donations`` keeps the backward pass out of a written input.
 What none of them can make right goes to ``eager``.
 """
 
@@ -16,7 +17,7 @@ from contextlib import AbstractContextManager
 
 from ...context import Context
 from ...support.patching import Patches
-from . import bases, compiles, copies, dead_code, eager, frames, inputs, launches, roots
+from . import bases, compiles, copies, dead_code, donations, eager, frames, inputs, launches, roots
 
 
 def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextManager[None]]:
@@ -27,6 +28,7 @@ def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextMa
     copies.keep_copies_of_inputs(context, patches)
     launches.decompose(context, patches)
     dead_code.keep_launches(context, patches)
+    donations.spare_written_inputs(patches)
     eager.rescue_backward_graphs(context, patches)
     frames.guard_or_leave_to_eager(context, patches)
     return compiles.for_inductor

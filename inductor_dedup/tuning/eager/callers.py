@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import traceback
 import weakref
 from collections.abc import Iterator
 from types import FrameType
 
+import torch
 from torch.autograd.function import BackwardCFunction
 
 from ...support.origins import package_of
+from ...support.patching import find
 
+_will_run_again = find("torch:_C._autograd._get_current_graph_task_keep_graph")
 _CAPTURING_MODULES = ("torch._inductor.cudagraph_trees", "torch.cuda.graphs")
 _HOSTS = ("vllm", "sglang")  # each warms up and captures inside functions named after that
 
@@ -30,6 +34,26 @@ def precedes_a_capture() -> bool:
     return False
 
 
+def _function_calls() -> Iterator[BackwardCFunction | None]:
+    """The ``ctx`` of each ``autograd.Function`` that the launch is in.
+
+    None stands for a ``forward`` that has none, as under ``setup_context``.
+    """
+    for frame in _frames():
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount:
+            first = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(first, BackwardCFunction):
+                yield first
+            elif code.co_varnames[0] != "self" and not torch.is_grad_enabled():
+                yield None
+
+
+def hides_its_backward() -> bool:
+    """Whether the launch may be in a Function whose backward pass we could not wait for."""
+    return any(call is None for call in _function_calls())
+
+
 class AwaitedBackwards:
     """The calls of ``autograd.Function`` that have launched a kernel, and await their backward.
 
@@ -44,15 +68,11 @@ class AwaitedBackwards:
         return bool(self._calls)
 
     def note_launch(self) -> None:
-        for frame in _frames():
-            code = frame.f_code
-            if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
-                call = frame.f_locals.get(code.co_varnames[0])
-                if isinstance(call, BackwardCFunction) and any(call.needs_input_grad):
-                    self._add(call)
+        for call in _function_calls():
+            if call is not None and any(call.needs_input_grad) and call not in self._calls:
+                self._calls.add(call)
+                call.register_hook(functools.partial(self._has_run, weakref.ref(call)))
 
-    def _add(self, call: BackwardCFunction) -> None:
-        if call not in self._calls:
-            self._calls.add(call)
-            reference = weakref.ref(call)
-            call.register_hook(lambda *_: self._calls.discard(reference()))
+    def _has_run(self, call: weakref.ref[BackwardCFunction], *gradients: object) -> None:
+        if not _will_run_again():
+            self._calls.discard(call())

@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 
 MOST_BYTES = 2 * 2**30
 
-# With these, a kernel may reach memory that is none of its arguments.
-_RAW_ADDRESSES = re.compile(r"int_to_ptr|reinterpret_tensor_descriptor|ptr<!tt\.ptr|pure = false")
+# With these, a kernel may reach memory that is none of its arguments, or wait for another to write.
+_RAW_ADDRESSES = re.compile(
+    r"int_to_ptr|reinterpret_tensor_descriptor|ptr<!tt\.ptr|pure = false|isVolatile = true"
+)
 
 
 def _tensor_in(argument: object) -> Any:
@@ -34,10 +36,15 @@ def _is_plain(tensor: object) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
+def _is_opaque_tuple(value: object) -> bool:
+    return isinstance(value, tuple) and not all(isinstance(item, int) for item in value)
+
+
 def can_be_copied(loop: Loop) -> bool:
     """Whether all the memory that the launch is given can be copied, within the limit."""
     given = map(_tensor_in, tree_leaves((loop.args, loop.kwargs)))
-    tensors = [each for each in given if hasattr(each, "data_ptr")]
+    # A tuple that is left is of a class that Triton looks into, and that we could not make again.
+    tensors = [each for each in given if hasattr(each, "data_ptr") or _is_opaque_tuple(each)]
     if not all(map(_is_plain, tensors)):
         return False
     storages = [tensor.untyped_storage() for tensor in tensors]
@@ -62,6 +69,9 @@ def on_copies(loop: Loop) -> Loop:
             storages[storage._cdata] = made.pin_memory() if is_pinned else made
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
         new = tensor.new_empty(0).set_(storages[storage._cdata], *layout)
+        if isinstance(tensor, torch.nn.Parameter):
+            new = torch.nn.Parameter(new, tensor.requires_grad)
+        vars(new.requires_grad_(tensor.requires_grad)).update(vars(tensor))  # for heuristics
         if argument is tensor:
             return new
         wrapper = copy.copy(argument)

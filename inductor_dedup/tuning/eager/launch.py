@@ -161,7 +161,8 @@ class EagerTuning:
             assert isinstance(cause, Exception)
             if not isinstance(cause, TritonError):  # stock will not compile or load it again
                 raise UsersError(cause) from None
-            return error
+            cause.__traceback__ = None  # whose frames hold the launch's tensors, in a cycle
+            return error.with_traceback(None)
         return None
 
     def time(self, config: Fields, milliseconds: int | None) -> Any:

@@ -9,15 +9,18 @@ first one, and only when no backward pass could still count on it.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from triton.runtime.autotuner import Autotuner
+from triton import knobs
+from triton.runtime.autotuner import Autotuner, Config
 
 from ...building.background import BackgroundBuilds, Batch
 from ...building.compilations import Compilation
@@ -26,13 +29,14 @@ from ...context import Context
 from ...fingerprint import source_of
 from ...mends.autotuner import trials
 from ...reporting import advice, progress
+from ...store import triton_cache
 from ...support.forking import Lock
 from ...support.patching import Patches
 from ...values.configs import Fields
 from ...values.identities import Source
 from .. import gpu_state
 from . import callers, copies, watched
-from .launch import EagerTuning
+from .launch import EagerTuning, LeaveToStockError
 from .loops import Loop
 
 PATIENCE = 64  # launches of other problems, after which the first is no longer waited for
@@ -49,8 +53,13 @@ class _Provisional:
     key: Hashable
     source: Source
     authors_key_is_enough: bool
+    guess: Config
+    configs: list[Config]  # that the first launch's pruning left, which are all that may win
     problem: Problem
     batch: Batch
+    cache: str  # Triton's, when the builds began
+    asked_for: set[str]  # the hashes of those builds. One that is still missing has failed
+    pause: int = 0  # launches to pass over, after the GPU has run out of memory
     is_wanted: bool = False  # `finish_tuning()` has asked that the next launch settle it
     other_problems: int = 0  # launches since the builds ended
     other_flags: int = 0  # those of them in a row that had other flags too
@@ -61,7 +70,10 @@ class _Provisional:
         """A kernel may work in passes that must agree, so it changes at the first of them."""
         if self.backwards or not (self.batch.is_done or self.batch.is_lost):
             return False
-        if self.is_wanted or problem == self.problem:
+        if self.pause:
+            self.pause -= 1
+            return False
+        if problem == self.problem or (self.is_wanted and problem[0] == self.problem[0]):
             return True
         self.other_problems += 1
         self.other_flags = 0 if problem[0] == self.problem[0] else self.other_flags + 1
@@ -69,15 +81,25 @@ class _Provisional:
 
 
 def _problem(loop: Loop) -> Problem:
-    flags, sizes = {}, {}
+    flags: dict[str, Any] = {}
+    sizes = {}
     for name, value in loop.arguments.items():
         if isinstance(value, torch.Tensor):
             sizes[name] = value.shape
+            flags[name] = value.numel() > 0
         elif type(value) is int and value > 1:
             sizes[name] = value
         elif value is None or isinstance(value, (int, str)):
             flags[name] = value
     return flags, sizes
+
+
+def _prunes_to(loop: Loop, configs: list[Config]) -> bool:
+    """Triton would not prune for this launch at all, so an error in that is nobody's concern."""
+    trials.resume(loop.autotuner, loop.args)
+    with contextlib.suppress(Exception):
+        return list(loop.autotuner.prune_configs(loop.kwargs)) == configs
+    return False
 
 
 class Provisionals:
@@ -111,6 +133,7 @@ class Provisionals:
             and not has_hooks
             and copies.can_be_copied(tuning.loop)
             and not callers.precedes_a_capture()
+            and not callers.hides_its_backward()
         )
 
     def add(self, tuning: EagerTuning, binaries: Binaries, config: Fields) -> bool:
@@ -126,8 +149,12 @@ class Provisionals:
             loop.key,
             tuning.source,
             tuning.authors_key_is_enough,
+            tuning.configs[config],
+            list(loop.configs),
             _problem(loop),
             self._start(tuning, missing),
+            knobs.cache.dir,
+            {each.hash for each in missing},
         )
         this.backwards.note_launch()
         with self._lock:
@@ -179,56 +206,78 @@ class Provisionals:
             with self._catch_faults():
                 if this not in self._waiting or kwargs.get("warmup") or not self._context.enabled():
                     return
+                if tuner.cache[this.key] is not this.guess:  # the program has put its own there
+                    return self._remove(this)
                 if gpu_state.is_capturing():
                     name = this.source.name
                     self._context.ledger.advise(f"captured {name}", advice.captured_untuned(name))
                     return
                 must_wait = callers.precedes_a_capture()
-                is_due = (must_wait or this.is_due(_problem(loop))) and copies.can_be_copied(loop)
-                if not is_due:
+                is_due = must_wait or this.is_due(_problem(loop))
+                is_due = is_due and copies.can_be_copied(loop) and not callers.hides_its_backward()
+            try:
+                if is_due:
+                    with _disable_current_modes(), torch.no_grad():
+                        self._settle(this, loop, must_wait=must_wait or this.is_wanted)
+            except torch.OutOfMemoryError:
+                this.pause = PATIENCE
+            if this in self._waiting:
+                with self._catch_faults():
                     this.backwards.note_launch()
-            if is_due:
-                with _disable_current_modes(), torch.no_grad():
-                    self._settle(this, loop, must_wait=must_wait or this.is_wanted)
         trials.resume(tuner, args)
 
     def _settle(self, this: _Provisional, loop: Loop, *, must_wait: bool) -> None:
-        """Tune on this launch, unless it needs other binaries than those that were built."""
-        trials.resume(loop.autotuner, loop.args)
-        loop = replace(loop, configs=loop.autotuner.prune_configs(loop.kwargs))
+        """Tune on this launch, unless it needs other configs or binaries than the first."""
+        if not _prunes_to(loop, this.configs):
+            return
+        copied = copies.on_copies(replace(loop, configs=this.configs))
         tuning = None
         with self._catch_faults():
-            try:
-                tuning = self._describe(copies.on_copies(loop), this.authors_key_is_enough)
-            except torch.OutOfMemoryError:
-                return this.backwards.note_launch()
-            is_other = this.batch.is_lost or _problem(loop) != this.problem
-            if tuning and is_other and not self._has_binaries(this, tuning) and not must_wait:
-                return this.backwards.note_launch()
+            described = self._describe(copied, this.authors_key_is_enough)
+            if described is None or not (self._has_binaries(this, described) or must_wait):
+                return
             self._wait_for(this)
+            tuning = described
+        is_over = True
         try:
             if tuning:
                 with self._background.worker_builds.collecting():
                     self._tune(tuning)
+        except torch.OutOfMemoryError:
+            is_over = False
+            raise
         finally:
-            with self._lock:
+            if is_over:
                 self._remove(this)
 
     def _has_binaries(self, this: _Provisional, tuning: EagerTuning) -> bool:
         """If not, they are started, and this launch's problem becomes the one to wait for."""
-        with self._builds.tuning(tuning.function, tuning.prepare) as binaries:
-            missing = [each for each in self._missing(tuning, binaries) if each.entry() is None]
+        if this.batch.is_lost:
+            this.asked_for.clear()
+        if this.cache != knobs.cache.dir:  # Inductor moves it at its first compile
+            for name in map(triton_cache.folder_name, this.asked_for):
+                with contextlib.suppress(OSError):
+                    triton_cache.copy_entry(Path(this.cache, name), Path(knobs.cache.dir))
+            this.cache = knobs.cache.dir
+        try:
+            with self._builds.tuning(tuning.function, tuning.prepare) as binaries:
+                wanted = self._missing(tuning, binaries)
+        except LeaveToStockError:  # the user's, which the tuning shows
+            return True
+        missing = [c for c in wanted if c.hash not in this.asked_for and c.entry() is None]
         if missing:
             this.problem = _problem(tuning.loop)
             this.batch = self._start(tuning, missing)
+            this.asked_for.update(each.hash for each in missing)
             this.other_problems = this.other_flags = 0
         return not missing
 
     def _remove(self, this: _Provisional) -> None:
-        if self._waiting.pop(this, False) is None:
-            self._context.ledger.provisional(this.source.name, -1)
-            if (tuner := this.tuner()) is not None:
-                watched.stop_watching(tuner, this.key)
+        with self._lock:
+            if self._waiting.pop(this, False) is None:
+                self._context.ledger.provisional(this.source.name, -1)
+                if (tuner := this.tuner()) is not None:
+                    watched.stop_watching(tuner, this.key)
 
     def _close(self) -> None:
         """Each kernel keeps its config, because Triton would tune it on the real tensors."""
@@ -236,3 +285,5 @@ class Provisionals:
         with self._lock:
             for this in list(self._waiting):
                 self._remove(this)
+                name = this.source.name
+                self._context.ledger.advise(f"untuned {name}", advice.left_untuned(name))
