@@ -179,6 +179,7 @@ def measure(request: dict[str, Any], folder: Path, gpu_lock: IO[str]) -> Iterato
         outputs = [corner(output) for x in subject.inputs for output in step(x)]
         seconds = time.perf_counter() - start
         cpu_seconds = meters.cpu_seconds() - cpu_before
+        cold_start = inductor_dedup.report().cold_start
         settled = settle(lambda: step(subject.inputs[-1]), start)
     torch.save(outputs, folder / "outputs.pt")
     result = {
@@ -189,7 +190,7 @@ def measure(request: dict[str, Any], folder: Path, gpu_lock: IO[str]) -> Iterato
         "seconds": seconds,
         "cpu_seconds": cpu_seconds,
         "phases": meters.phases(seconds, eager.seconds),
-        "cold_start": inductor_dedup.report().cold_start,
+        "cold_start": cold_start,
         "layers": {**inductor_dedup.report().layers, **inductor_dedup.report().layers_kept_apart},
         "ahead": ahead,
         "graphs": counters["stats"]["unique_graphs"],
