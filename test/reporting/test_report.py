@@ -37,12 +37,20 @@ part                     seconds  share
 tuning compiled kernels      3.0    75%
 Dynamo                       1.0    25%
 
+Dynamo met 1 frame: 2 compiles, 2 graphs, 1 graph break. AOTAutograd's cache: 2 miss.
+
+frame  seconds  compiles  cache   where and why
+step       1.5         2  2 miss  job/train.py:7
+                                  compiled again: n == 3
+                                  graph break: print
+
 kernel           seconds  call sites  graphs  definitions  analyses  tunings  binaries  kept apart by
 accumulate           2.0           2       1            2         1        1         2  reset_to_zero: ('total'), unset; restore_value: unset, ('total')
 scale                0.5           2       1            2         2        0         2  BLOCK: 64, 256
 halve_and_shift      0.2           4       1            1         1        0         1
 
-Avoided: 3 definitions.""",
+Avoided: 3 definitions.
+forward at lib/loss.py:9 is uncompiled: it has little to fuse.""",
     )
 
 
