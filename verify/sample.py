@@ -117,7 +117,7 @@ def _step(
         (output * direction.to(device)).mean().backward()
     gradients = {name: each.grad for name, each in model.named_parameters()}
     given = {name: gradient.float() for name, gradient in gradients.items() if gradient is not None}
-    return {"(output)": output.detach(), **given}
+    return {"(output)" if output.dim() else "(loss)": output.detach(), **given}
 
 
 def _distance(got: Tensor, wanted: Tensor) -> float:

@@ -15,6 +15,8 @@ MODES: dict[str, dict[str, str] | None] = {  # the arguments of install()
 }
 ERROR_FACTOR = 2  # times stock's error
 FLOAT32_NOISE = 1e-6  # where stock is exact, a sum in another order is still right
+# A loss is one number, so its error is one draw of bfloat16's noise, and may be near 0 by chance.
+LOSS_NOISE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -43,4 +45,5 @@ def share_of_stocks_error(stock: Sample, ours: Sample, name: str) -> float:
     """Our error in one tensor over stock's. Infinite if only one of the two has that tensor."""
     if name not in stock.errors or name not in ours.errors:
         return float("inf")
-    return ours.errors[name] / max(stock.errors[name], FLOAT32_NOISE)
+    noise = LOSS_NOISE if name.startswith("(loss)") else FLOAT32_NOISE
+    return ours.errors[name] / max(stock.errors[name], noise)

@@ -29,6 +29,12 @@ def test_errors(errors, failed):
     assert [line.partition(":")[0] for line in found] == failed
 
 
+@pytest.mark.parametrize(("error", "count"), [(3e-5, 0), (3e-4, 1)])
+def test_a_loss_that_stock_has_right_by_chance(error, count):
+    stock, ours = (Sample({"(loss)": each}, Counter(), pieces=0) for each in (1e-6, error))
+    assert len(faults(stock, ours)) == count
+
+
 def test_a_matmul_that_is_given_other_strides(device):
     def sample(x):
         with testing.record(), recording_calls() as calls:
