@@ -4,10 +4,12 @@ Dynamo unrolls a loop, so a loop over chunks costs a long compile for each numbe
 is seldom anything to fuse between its matmuls and kernels. Two rules leave such code to eager mode:
 
 1. An ``autograd.Function`` that Dynamo cannot trace whole runs as its author wrote it. That is
-   decided at its first fragment that launches a kernel. It stays compiled under CUDA graphs, or if
-   it has much to fuse, unless the number of trips in one of its loops then changes.
+   decided at its first fragment that launches a kernel. If it has much to fuse it stays compiled,
+   unless the number of trips in one of its loops then changes.
 2. Any other frame without a graph break gets no more graphs, once a loop that is most of it has
    forced one recompile.
+
+Neither applies under CUDA graphs, which replay such a loop faster than Python can run it.
 
 Why it is safe: uncompiled code is the program as it was written. But a checkpoint around a compiled
 function runs it twice, and needs it to save the same tensors both times. So a call that has had a
@@ -184,9 +186,10 @@ class Loops:
         place = f"{site.code.co_filename}:{runs[0].line}"
         why = f"the loop around {place} varies in length"
         is_most = trips.share_of_the_graph(runs) >= MOST_OF_A_FRAME
-        may_close = is_most and not self._broken.get(frame.code)
+        is_replayed = dynamo.uses_cuda_graphs(trips.output)
+        may_close = is_most and not self._broken.get(frame.code) and not is_replayed
         ledger = self._context.ledger
-        if function:
+        if function and not is_replayed:
             self._run_as_written(function, why)
         elif may_close and not traffic_of(trips.output.graph.nodes).is_worth_compiling:
             frame.has_enough_graphs = True

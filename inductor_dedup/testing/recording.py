@@ -144,7 +144,8 @@ def watch_eager_benchmarks() -> None:
     ) -> Any:
         measured = original(autotuner, *args, config=config, **kwargs)
         launch = _launch(autotuner.base_fn, config, eager=True)
-        tuning = (id(autotuner.cache), len(autotuner.cache))  # which grows as each one ends
+        provisional = getattr(autotuner.cache, "listeners", ())
+        tuning = (id(autotuner.cache), len(autotuner.cache) - len(provisional))  # those that ended
         for seen in active if measured != [math.inf] * 3 else ():  # or it could not run
             time = seen._note_timing(launch, tuning, config, measured)
             measured = time if time is measured else [time] * 3

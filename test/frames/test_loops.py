@@ -201,17 +201,21 @@ def test_a_reset_forgets_the_decision(device):
     assert graphs_after_each(applying(Broken), device, (8,)) == [3]
 
 
-@pytest.mark.parametrize(
-    ("function", "options"),
-    [(MuchToFuse, {}), (Broken, {"backend": "inductor", "mode": "reduce-overhead"})],
-)
-def test_fragments_that_may_be_faster_are_kept_until_their_loop_varies(function, options, device):
-    fn = applying(function)
-    graphs_after_each(fn, device, (8,), **options)
+def test_fragments_with_much_to_fuse_are_kept_until_their_loop_varies(device):
+    fn = applying(MuchToFuse)
+    graphs_after_each(fn, device, (8,))
     assert not uncompiled()
-    graphs = graphs_after_each(fn, device, (12, 16, 20), **options)
+    graphs = graphs_after_each(fn, device, (12, 16, 20))
     assert graphs[0] == graphs[-1]
     assert f"the loop around {__file__}:" in uncompiled()["forward"]
+
+
+@pytest.mark.parametrize(("fn", "graphs"), [(applying(Broken), [3, 6, 7]), (in_chunks, [1, 2, 3])])
+def test_under_cuda_graphs_a_loop_stays_compiled(fn, graphs, device):
+    options = {"backend": "inductor", "mode": "reduce-overhead"}
+    assert graphs_after_each(fn, device, (8, 12, 16), train=False, **options) == graphs
+    assert not uncompiled()
+    assert "torch.compiler.disable on in_chunks" in str(inductor_dedup.report())
 
 
 def test_a_function_that_traces_whole_is_untouched(device):

@@ -107,6 +107,15 @@ def test_it_starts_from_the_nearest_winner(device):
     assert step(kernel, ramp(200, device)) == (0, 64)
 
 
+def test_each_key_is_tuned(device):
+    kernel, xs = autotuned(), [ramp(100, device), ramp(200, device)]
+    for timed, waiting in ((0, {"scale": 2}), (6, {})):
+        with testing.record() as seen:
+            torch.testing.assert_close([launch_tuned(kernel, x, 1.0) for x in xs], xs)
+        assert (len(seen.benchmarks), still_provisional()) == (timed, waiting)
+        inductor_dedup.finish_tuning()
+
+
 def test_a_config_that_does_not_fit_is_passed_over(device):
     configs = [triton.Config({}, num_stages=8), triton.Config({}, num_stages=2, num_warps=8)]
     kernel = triton.autotune(configs, key=[])(square)
