@@ -51,8 +51,12 @@ def _name(node: Node) -> str:
 
 
 def _moves_data(node: Node) -> bool:
-    """Views, sizes and allocations do not."""
+    """Views, sizes and allocations do not, nor does taking one of an op's results."""
     if not node.op.startswith("call") or "empty" in _name(node):
+        return False
+    if _name(node) == "getitem" and isinstance(
+        node.args[0].meta.get("example_value"), tuple | list
+    ):
         return False
     is_opaque = isinstance(node.target, torch._ops.OperatorBase)
     writes = _name(node) == "setitem"

@@ -305,8 +305,10 @@ def test_its_graphs_stay_in_use_and_fullgraph_still_compiles_it(device):
 def test_a_checkpoint_around_it_recomputes_what_it_computed(meanwhile, device):
     """The third length closes the frame while the first two await their backward pass."""
 
+    identity = torch.eye(16, device=device)
+
     def last(y):
-        return y.sin().cos()
+        return (y @ identity).cos()  # which leaves little to fuse
 
     def block(x, weight):
         return last(with_a_function_each(x.sin(), weight))
