@@ -314,12 +314,12 @@ def test_a_checkpoint_around_it_recomputes_what_it_computed(meanwhile, device):
         return last(with_a_function_each(x.sin(), weight))
 
     compiled = torch.compile(block, backend="aot_eager", dynamic=True)
-    xs = [ramp(length * 8, device).view(length, 8).requires_grad_() for length in (8, 12, 16, 4)]
+    xs = [ramp(length * 8, device).view(length, 8).requires_grad_() for length in (8, 12, 24, 4)]
     weight = ramp(8 * 16, device).view(8, 16) / 16
     loss = sum(checkpoint(compiled, x, weight, use_reentrant=False).sum() for x in xs)
     if meanwhile:
         other = last if meanwhile == "a callee" else lambda y: y + 1
-        y = torch.ones(16, 16, device=device, requires_grad=True) * 1
+        y = torch.ones(24, 16, device=device, requires_grad=True) * 1
         torch.compile(other, backend="aot_eager", dynamic=True, fullgraph=other is not last)(y)
     wanted = sum(last(2 * x.sin() @ weight).sum() for x in xs)
     gradients = (torch.autograd.grad(each, xs) for each in (loss, wanted))
