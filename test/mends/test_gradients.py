@@ -106,3 +106,12 @@ def test_two_views_of_a_result_both_have_their_gradients(function, device, insta
     first, second = torch.compile(fn, **STATIC)(x)
     (first.sum() + second.sum() + x.sum()).backward()
     torch.testing.assert_close(x.grad, 2 * x.cos() + 1)
+
+
+def test_a_function_before_the_first_launch_has_its_gradient(device, installed):
+    def fn(x):
+        return Doubled.apply(Filled.apply(x.sin()))
+
+    x = ramp(32, device).requires_grad_()
+    torch.compile(fn, **STATIC)(x).sum().backward()
+    torch.testing.assert_close(x.grad, 4 * x.cos())

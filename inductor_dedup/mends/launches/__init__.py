@@ -10,7 +10,7 @@ from typing import Any
 
 from ...context import Context
 from ...support.patching import Patches
-from ...tracing.launch import TracedLaunch, translator_at_work
+from ...tracing.launch import TracedLaunch
 from ..compiler_options import with_constant_options
 from . import constant_objects, function_outputs, pruned_twice
 from .constexpr_objects import unwrapped
@@ -21,13 +21,12 @@ def attach(context: Context, patches: Patches) -> Callable[..., tuple[Any, Any]]
     """Returns what the launch hook passes each launch's arguments through."""
     pruned_twice.reuse_tracked_configs(context, patches)
     constant_objects.accept_as_constants(context, patches)
-    note_graph = function_outputs.hide_no_aliases(context, patches)
+    note_launch = function_outputs.hide_no_aliases(context, patches)
 
     def arguments(launch: TracedLaunch) -> tuple[Any, Any]:
+        note_launch(launch)  # which may have Dynamo start again
         kwargs = with_constant_options(launch)  # which raises as stock does, for a size from data
         with context.faults.catching("launches"):
-            if tx := launch.tx or translator_at_work():
-                note_graph(tx.output)
             complete = with_defaults(launch.kernel, launch.args, kwargs, launch.tx)
             if launch.tx is None:
                 return launch.args, complete

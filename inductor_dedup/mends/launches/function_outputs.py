@@ -7,20 +7,23 @@ and its gradient is thrown away. Liger's RMSNorm returns such a view. Needless o
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...context import Context
 from ...support.patching import Patches, Stock, exists, find
 from ...support.tensors import storage_if_any
+from ...tracing.launch import TracedLaunch, translator_at_work
 
 if TYPE_CHECKING:
-    from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
+    from torch._dynamo.output_graph import SubgraphTracer
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
 _MODULE = "torch._dynamo.variables.higher_order_ops"
 _COLLECT = f"{_MODULE}:collect_intermediate_outputs"
+_LAUNCHES = "_inductor_dedup_launches"
+_HAS_HIDDEN_ALIASES = "_inductor_dedup_has_hidden_aliases"  # from before the first launch
+_TraceAfresh = find("torch._dynamo.exc:UnspecializeRestartAnalysis")
 _Variable = find("torch._dynamo.variables:VariableTracker")
 _EXISTING = tuple(
     find(f"torch._dynamo.variables.base:{kind}MutationExisting") for kind in ("Attribute", "Value")
@@ -42,15 +45,20 @@ def _kept_by_side_effects(tx: InstructionTranslator) -> set[int]:
     return kept
 
 
-def hide_no_aliases(context: Context, patches: Patches) -> Callable[[OutputGraph], None]:
-    """Returns what to tell of each graph that launches a kernel."""
-    launching = weakref.WeakSet[Any]()  # each graph's root tracer
+def hide_no_aliases(context: Context, patches: Patches) -> Callable[[TracedLaunch], None]:
+    """Returns what to tell of each launch. A frame without one is traced as in stock."""
 
-    def note_graph(output: OutputGraph) -> None:
-        launching.add(output.root_tracer)
+    def note_launch(launch: TracedLaunch) -> None:
+        if (tx := launch.tx or translator_at_work()) is None:
+            return
+        notes = vars(tx.speculation_log)  # which all attempts at one frame share
+        notes[_LAUNCHES] = True
+        # An op's body cannot start the trace again, so there the next launch does.
+        if launch.tx is not None and notes.pop(_HAS_HIDDEN_ALIASES, False):
+            raise _TraceAfresh(restart_reason="an earlier autograd.Function would lose a gradient")
 
     if not exists(_COLLECT):
-        return note_graph
+        return note_launch
     function_op = getattr(find(f"{_MODULE}:AutogradFunctionApplyVariable"), "_HOP_NAME", None)
 
     def collect(
@@ -63,13 +71,17 @@ def hide_no_aliases(context: Context, patches: Patches) -> Callable[[OutputGraph
         **kwargs: Any,
     ) -> Any:
         hidden = original(tx, tracer, outputs, *args, **kwargs)
-        if tx.output.root_tracer in launching and tracer.source_target == function_op:
+        if tracer.source_target == function_op:
             with context.faults.catching("launches"):
+                notes = vars(tx.speculation_log)
                 returned = set(map(_storage, outputs)) - {None}
-                if aliases := {id(each) for each in hidden if _storage(each) in returned}:
+                aliases = {id(each) for each in hidden if _storage(each) in returned}
+                if aliases and _LAUNCHES in notes:
                     aliases -= _kept_by_side_effects(tx)
                     return [each for each in hidden if id(each) not in aliases]
+                if aliases:
+                    notes[_HAS_HIDDEN_ALIASES] = True
         return hidden
 
     patches.wrap(_COLLECT, collect, "tx", "subtracer", "graph_output_vts")
-    return note_graph
+    return note_launch
