@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from ...support.patching import exists, find, find_function
+from ...support.tensors import storage_of
 from ...tracing.graphs import nodes_of, op_definition
 from ...values.identities import digest
 from ..key_parts import key_of
@@ -73,7 +74,7 @@ def ties_between(inputs: Sequence[Any]) -> tuple[Tie, ...] | None:
             if not is_plain(value):
                 return None
             same = first.setdefault(("tensor", id(value)), index)
-            shares = first.setdefault(("storage", value.untyped_storage()._cdata), index)
+            shares = first.setdefault(("storage", storage_of(value)), index)
             ties.append(Tie(same, shares, str(value.storage_offset())))
     return tuple(ties)
 

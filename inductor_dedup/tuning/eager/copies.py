@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ...support.tensors import storage_of
 from .loops import Loop
 
 if TYPE_CHECKING:
@@ -47,8 +48,8 @@ def can_be_copied(loop: Loop) -> bool:
     tensors = [each for each in given if hasattr(each, "data_ptr") or _is_opaque_tuple(each)]
     if not all(map(_is_plain, tensors)):
         return False
-    storages = [tensor.untyped_storage() for tensor in tensors]
-    return sum({each._cdata: each.nbytes() for each in storages}.values()) <= MOST_BYTES
+    sizes = {storage_of(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}
+    return sum(sizes.values()) <= MOST_BYTES
 
 
 def stays_within_its_arguments(kernel: CompiledKernel) -> bool:
@@ -62,13 +63,12 @@ def on_copies(loop: Loop) -> Loop:
     def copied(argument: Any) -> Any:
         if not _is_plain(tensor := _tensor_in(argument)):
             return argument
-        storage = tensor.untyped_storage()
-        if storage._cdata not in storages:
+        if (storage := storage_of(tensor)) not in storages:
             is_pinned = tensor.is_cpu and torch.cuda.is_available()  # or no kernel could read it
-            made = storage.clone()
-            storages[storage._cdata] = made.pin_memory() if is_pinned else made
+            made = tensor.untyped_storage().clone()
+            storages[storage] = made.pin_memory() if is_pinned else made
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-        new = tensor.new_empty(0).set_(storages[storage._cdata], *layout)
+        new = tensor.new_empty(0).set_(storages[storage], *layout)
         if isinstance(tensor, torch.nn.Parameter):
             new = torch.nn.Parameter(new, tensor.requires_grad)
         vars(new.requires_grad_(tensor.requires_grad)).update(vars(tensor))  # for heuristics
