@@ -45,11 +45,18 @@ MODES = {
     "stock": Mode(),
     "dedup": Mode({}),
     "restart": Mode({}, caches_from="dedup"),
+    "recording": Mode({"traces": "reuse"}),
+    "reuse": Mode({"traces": "reuse"}, caches_from="recording"),
+    "verify": Mode({"traces": "verify"}, caches_from="recording"),
+    "uncompiled+restart": Mode(compiled=False, caches_from="uncompiled"),
+    "stock+restart": Mode(caches_from="stock"),
     "background": Mode({"search": "background"}),
     "uncompiled+dedup": Mode({}, compiled=False),
     "uncompiled+background": Mode({"search": "background"}, compiled=False),
     "earlier": Mode({}, is_earlier=True),
     "dedup+graphs": Mode({}, cuda_graphs=True),
+    "recording+graphs": Mode({"traces": "reuse"}, cuda_graphs=True),
+    "reuse+graphs": Mode({"traces": "reuse"}, cuda_graphs=True, caches_from="recording+graphs"),
     "earlier+graphs": Mode({}, cuda_graphs=True, is_earlier=True),
 }
 

@@ -63,6 +63,7 @@ def install(
     search: str | None = None,
     progress: bool | None = None,
     layers: str | None = None,
+    traces: str | None = None,
 ) -> None:
     """Hook into ``torch.compile`` and Triton for the rest of the process. Safe to call again.
 
@@ -89,6 +90,9 @@ def install(
         progress: False shows nothing on standard error during a long build or tuning.
         layers: ``"kernels"`` (the default) compiles each distinct layer once in graphs that launch
             a user kernel. ``"all"`` does so in every graph.
+        traces: ``"reuse"`` stores what Dynamo makes of each frame, and a later process uses that
+            instead of tracing. ``"verify"`` traces as well, and reports where the two differ.
+            The default is ``"fresh"``.
 
     Raises:
         SettingsError: an argument or environment variable has a bad value.
@@ -110,6 +114,7 @@ def install(
             search=search,
             progress=progress,
             layers=layers,
+            traces=traces,
         )
         if _installation is None:
             with _ledger.part("install"):

@@ -135,10 +135,15 @@ def wrap_frames(context: Wiring, patches: Patches) -> None:
     stages = context.attached
 
     def compile_frame(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        watching = [stages.loops, stages.costs, stages.breaks]
-        wrappers = [each.compile_frame if each else None for each in watching]
+        loops, costs, breaks = (
+            each.compile_frame if each else None
+            for each in (stages.loops, stages.costs, stages.breaks)
+        )
+        traces = None
+        if stages.traces and stages.keys:
+            traces = functools.partial(stages.traces.compile_frame, stages.keys, stages.loops)
         with context.observer.part("dynamo"):
-            return _inside([*wrappers, stages.stack], original)(*args, **kwargs)
+            return _inside([loops, traces, costs, breaks, stages.stack], original)(*args, **kwargs)
 
     parameters = ("code", "globals", "locals", "builtins", "closure", "compiler_fn", "one_graph")
     patches.wrap("torch._dynamo.convert_frame:_compile", compile_frame, *parameters)

@@ -79,6 +79,7 @@ _FIELDS: dict[str, tuple[str, Callable[[str, object], Any]]] = {
     "records": ("INDUCTOR_DEDUP_RECORDS", _one_of(*RECORD_MODES)),
     "search": ("INDUCTOR_DEDUP_SEARCH", _one_of("full", "quick", "background", "first")),
     "layers": ("INDUCTOR_DEDUP_LAYERS", _one_of("kernels", "all")),
+    "traces": ("INDUCTOR_DEDUP_TRACES", _one_of("fresh", "reuse", "verify")),
     "workers": ("INDUCTOR_DEDUP_WORKERS", _workers),
     "matching": ("INDUCTOR_DEDUP_MATCHING", _one_of("strict", "loose")),
     "stall_seconds": ("INDUCTOR_DEDUP_STALL_SECONDS", _seconds),
@@ -114,6 +115,7 @@ class Settings:
     workers: int | str = "auto"
     progress: bool = True
     layers: str = "kernels"
+    traces: str = "fresh"
 
     def __post_init__(self) -> None:
         if self.records != "use" and (off := self.disable & {"define", "tune"}):

@@ -66,6 +66,7 @@ TABLE = (  # in the order of attaching
     Stage("layers", "layers:attach", _DEFINED, changes_output=True),
     Stage("loops", "frames.loops:Loops", (*_TRACED, *_FRAMED)),
     Stage("breaks", "frames.breaks:Breaks", (*_TRACED, "frame_hook")),
+    Stage("traces", "traces:attach", _FRAMED, public=False),  # it has a setting of its own
 )
 STAGES = tuple(stage.name for stage in TABLE if stage.public)
 TRACE_STAGES = ("cdiv", "grids", "shapes", "aot_key", "decompose")  # `trace`, in `disable`

@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # a stage is imported only when it is attached
     from .frames.loops import Loops
     from .mends.names import CompleteDefinitions
     from .mends.op_keys import OpLaunches
+    from .traces.stage import Traces
     from .tracing.analyse import AnalysisMemo
     from .tracing.grids import Grids
     from .tracing.launch import TracedLaunch
@@ -50,6 +51,7 @@ class Attached:
     layers: Wrapper | None = None
     loops: Loops | None = None
     breaks: Breaks | None = None
+    traces: Traces | None = None
 
 
 @dataclass

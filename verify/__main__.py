@@ -20,7 +20,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 from .cases import EVERY_CASE, Case
 from .sample import measure
-from .verdicts import MODES, Sample, faults, share_of_stocks_error
+from .verdicts import AFTER, MODES, Sample, faults, share_of_stocks_error
 
 LINES_FOR_A_FAILURE = 12
 _forks = multiprocessing.get_context("forkserver")
@@ -49,6 +49,7 @@ def _passes(case: Case, mode: str, samples: dict[str, Future[Sample]]) -> bool:
     print(
         f"{'FAILED' if found else 'ok':8}{case!s:36}{mode:8}{ours.pieces:3} pieces"
         f"{ours.uncompiled:2} uncompiled{ours.foreseen:3} foreseen{ours.hits:3} hits"
+        f"{ours.reused:3} reused"
         f"{ours.calls.total():5} calls{len(ours.errors):4} tensors, at worst"
         f" {share_of_stocks_error(stock, ours, worst):.2f} times stock's error"
         f" ({ours.errors[worst]:.3g})",
@@ -65,25 +66,25 @@ def main() -> int:
     ours = [mode for mode in MODES if mode != "stock"]
     parser = argparse.ArgumentParser(prog="python dev.py verify", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE")
-    parser.add_argument("--mode", choices=ours, help="only this mode of the plug-in")
+    parser.add_argument("--mode", choices=ours, help="only this mode, and those that it needs")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     options = parser.parse_args()
     try:
         cases = [Case.parse(text) for text in options.cases] or EVERY_CASE
     except ValueError as error:
         parser.error(str(error))
-    needed = (options.mode, "default") if options.mode == "restart" else (options.mode,)
-    modes = [mode for mode in ours if not options.mode or mode in needed]
+    modes = [options.mode] if options.mode else ours
+    while modes[0] in AFTER:
+        modes.insert(0, AFTER[modes[0]])
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
         started: dict[Case, dict[str, Future[Sample]]] = {case: {} for case in cases}
         for mode in ("stock", *modes):
             for case, samples in started.items():
-                after = samples["default"] if mode == "restart" else None
-                if (
-                    not after or case.kernels
-                ):  # only their graphs are cached otherwise than in stock
-                    samples[mode] = pool.submit(_in_new_process, case, mode, scratch, after)
+                if mode == "restart" and not case.kernels:
+                    continue  # its graphs are cached as in stock
+                after = samples.get(AFTER[mode], samples["default"]) if mode in AFTER else None
+                samples[mode] = pool.submit(_in_new_process, case, mode, scratch, after)
         passed = [
             _passes(case, mode, samples)
             for case, samples in started.items()

@@ -13,7 +13,7 @@ import os
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,12 +25,12 @@ from inductor_dedup import testing
 from . import models
 from .calls import recording_calls
 from .cases import Case
-from .verdicts import MODES, Sample
+from .verdicts import AFTER, MODES, Sample
 
 
 def measure(case: Case, mode: str, scratch: str) -> Sample:
     """Cold samples share only Triton's cache, whose keys are the binaries' source and options."""
-    owner = "default" if mode == "restart" else mode
+    owner = "default" if mode in AFTER else mode
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(scratch, str(case), f"{owner}.cache")
     os.environ["TRITON_CACHE_DIR"] = os.path.join(scratch, "triton")
     os.environ["LIGER_FUSED_MOE_AUTOTUNE"] = "0"  # or one sample builds 200 binaries
@@ -74,14 +74,25 @@ def _measure(case: Case, mode: str) -> Sample:
     elif case.task == "job":
         calls = Counter()
     report = inductor_dedup.report().to_dict()
+    frames = report.get("frames", ())
     return Sample(
         errors,
         calls,
         pieces=report["layers"].get("found", 0),
-        uncompiled=sum(bool(frame["uncompiled_because"]) for frame in report.get("frames", ())),
+        uncompiled=sum(bool(frame["uncompiled_because"]) for frame in frames),
         hits=torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"],
         foreseen=report["avoided"].get("failing_traces", 0),
+        reused=sum(frame.get("reused", 0) + frame.get("verified", 0) for frame in frames),
+        untrusted=tuple(_untrusted(frames)) if mode in ("reuse", "verify") else (),
     )
+
+
+def _untrusted(frames: list[dict[str, Any]]) -> Iterator[str]:
+    """Nothing has changed since `record`, so each frame should have a trace, and a right one."""
+    for frame in frames:
+        if frame["stale_because"] or frame["compiles"] > frame["verified"]:
+            reasons = (frame[f"{each}_because"] for each in ("stale", "not_stored", "traced"))
+            yield f"{frame['name']} at {frame['location']}: {next(filter(None, reasons), 'traced')}"
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,8 +11,13 @@ MODES: dict[str, dict[str, str] | None] = {  # the arguments of install()
     "stock": None,
     "default": {},
     "all": {"layers": "all"},
-    "restart": {},  # in a new process, on the caches that `default` has left
+    "restart": {},
+    "record": {"traces": "reuse"},
+    "reuse": {"traces": "reuse"},
+    "verify": {"traces": "verify"},
 }
+# Each of these starts on the caches that `default` has left, once the mode that it names has ended.
+AFTER = {"restart": "default", "record": "restart", "reuse": "record", "verify": "reuse"}
 ERROR_FACTOR = 2  # times stock's error
 FLOAT32_NOISE = 1e-6  # where stock is exact, a sum in another order is still right
 # A loss is one number, so its error is one draw of bfloat16's noise, and may be near 0 by chance.
@@ -29,6 +34,8 @@ class Sample:
     uncompiled: int = 0  # functions that were left to eager
     foreseen: int = 0  # graph breaks that were not traced again
     hits: int = 0  # of AOTAutograd's cache
+    reused: int = 0  # stored traces that served, or were verified
+    untrusted: tuple[str, ...] = ()  # frames whose stored traces were stale, or should have served
 
 
 def faults(stock: Sample, ours: Sample) -> list[str]:
@@ -38,7 +45,7 @@ def faults(stock: Sample, ours: Sample) -> list[str]:
         for name in sorted({*stock.errors, *ours.errors})
         if not share_of_stocks_error(stock, ours, name) <= ERROR_FACTOR  # NaN fails too
     ]
-    return found + differences(stock.calls, ours.calls)
+    return [*found, *ours.untrusted, *differences(stock.calls, ours.calls)]
 
 
 def share_of_stocks_error(stock: Sample, ours: Sample, name: str) -> float:

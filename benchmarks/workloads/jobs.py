@@ -180,5 +180,6 @@ JOBS = {
     "sft-32": Job(train, 200, lengths=(512, 384, *range(136, 616, 16)), first_rounds=1),
     "sft-whole": Job(train, 110, lengths=(512,), first_rounds=1, traces_whole=True),
     "generate": Job(generate, 20, lengths=(200, 120, 120), first_rounds=1),
+    "plain": Job(generate, 20, lengths=(200, 120, 120), first_rounds=1, liger=False),
     "hybrid": Job(generate, 45, (100, 700, 5000, 100), 1, "qwen3_next", _HYBRID, liger=False),
 }

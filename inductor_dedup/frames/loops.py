@@ -33,7 +33,7 @@ from ..tracing.launch import translator_at_work
 from . import dynamo
 from .dynamo import OutputGraph, Translator
 from .functions import Function, Functions
-from .fusion import traffic_of
+from .fusion import Traffic, traffic_of
 from .trips import Run, Site, Trips
 
 COMPILED_TRIP_COUNTS = 2  # of a loop outside a Function, as for training and for evaluation
@@ -49,6 +49,19 @@ class _Loop:
 
 
 @dataclass
+class Lesson:
+    """What one trace has added to this stage's knowledge. A stored trace teaches it again."""
+
+    loops: dict[str, _Loop] = field(default_factory=dict)  # by the name of the site
+    is_broken: bool = False
+    traffic: Traffic = field(default_factory=Traffic)  # of a Function, before its first launch
+    is_judged: bool = False  # the Function has launched a kernel
+    saves_tensors: bool = False
+    as_written_because: str | None = None
+    closed_because: str | None = None
+
+
+@dataclass
 class _Frame:
     """The frame that Dynamo is compiling."""
 
@@ -56,6 +69,7 @@ class _Frame:
     function: Function | None
     trips: Trips | None = None  # None until it launches a kernel
     has_enough_graphs: bool = False
+    lesson: Lesson = field(default_factory=Lesson)
 
     @property
     def is_forward(self) -> bool:
@@ -78,7 +92,7 @@ class Loops:
         self._context = context
         self._catch_faults = context.fault_catcher("loops")
         self._functions = Functions(context.memo())
-        self._loops: Memo[_Loop] = context.memo()  # by the root frame's code, and the site
+        self._loops: Memo[dict[str, _Loop]] = context.memo()  # by the root frame's code
         self._closed: Memo[CodeType] = context.memo()  # the frames that get no more graphs
         self._broken: Memo[bool] = context.memo()  # by code: a graph of it calls a compiled rest
         patches.wrap_untraced("torch._dynamo.eval_frame:optimize_assert", self._wants_fullgraph)
@@ -115,6 +129,36 @@ class Loops:
             return dynamo.no_more_graphs()
         return result
 
+    def knowledge(self) -> object:
+        """What a decision to leave this frame uncompiled rests on, besides the frame's trace."""
+        if (frame := _frame.get()) is None:
+            return None
+        function = frame.function and (frame.function.is_compiled, frame.function.saves_tensors)
+        loops = (self._loops.get(frame.code) or {}).items()
+        counts = sorted((site, len(loop.trip_counts)) for site, loop in loops)
+        return function, self._broken.get(frame.code), counts
+
+    def lesson(self) -> Lesson | None:
+        """What the trace of this frame has taught."""
+        return frame.lesson if (frame := _frame.get()) else None
+
+    def learn(self, lesson: Lesson) -> None:
+        """A stored trace stands in for this frame's."""
+        if (frame := _frame.get()) is None:
+            return
+        if lesson.is_broken:
+            self._broken.put(frame.code, True)
+        for site, loop in lesson.loops.items():
+            self._count_of_lengths(frame.code, site, loop)
+        if lesson.closed_because:
+            self._close(frame, lesson.closed_because)
+        if function := frame.function:
+            function.traffic += lesson.traffic
+            function.is_compiled = True if lesson.is_judged else function.is_compiled
+            if lesson.as_written_because:
+                self._run_as_written(frame, function, lesson.as_written_because)
+            function.saves_tensors |= lesson.saves_tensors
+
     def launch(self, tx: Translator | None) -> None:
         """A launch is being traced: by that translator, or in the body of a ``triton_op``."""
         frame = _frame.get()
@@ -126,7 +170,7 @@ class Loops:
             is_looping = frame.trips.note_launch(at)
             is_a_fragment = tx is not None and not frame.is_forward and dynamo.may_break(tx)
             if is_looping and is_a_fragment and frame.function:
-                self._judge(frame.function, at.output)  # now, before the loop is unrolled
+                self._judge(frame, frame.function, at.output)  # before the loop is unrolled
         if frame.runs_as_written and tx is not None:
             raise dynamo.SkipFrame("inductor_dedup runs this autograd.Function as written")
 
@@ -139,44 +183,53 @@ class Loops:
         trips = frame.trips if frame.trips and frame.trips.output is output else None
         with self._catch_faults():
             if at_break:
+                frame.lesson.is_broken = True
                 self._broken.put(frame.code, True)
             if function and trips:
-                self._judge(function, output)
+                self._judge(frame, function, output)
             elif function and function.is_compiled is None:
-                function.traffic += traffic_of(output.graph.nodes)
+                frame.lesson.traffic = traffic_of(output.graph.nodes)
+                function.traffic += frame.lesson.traffic
             if trips and not dynamo.has_only_static_shapes() and not frame.runs_as_written:
                 for site, runs in trips.by_site().items():
                     allowed = 1 if function else COMPILED_TRIP_COUNTS
-                    if self._count_of_lengths(frame.code, site, runs) > allowed:
+                    counts = frozenset(run.trips for run in runs)
+                    loop = _Loop({counts}, any(run.rereads_inputs for run in runs))
+                    frame.lesson.loops[site.name] = loop
+                    if self._count_of_lengths(frame.code, site.name, loop) > allowed:
                         self._varies(frame, function, trips, site, runs)
             if frame.function and not frame.runs_as_written:
-                frame.function.saves_tensors |= dynamo.records_gradients(output)
+                frame.lesson.saves_tensors = dynamo.records_gradients(output)
+                frame.function.saves_tensors |= frame.lesson.saves_tensors
         if frame.runs_as_written or frame.has_enough_graphs:
             raise dynamo.SkipFrame("inductor_dedup leaves these launches uncompiled")
 
-    def _judge(self, function: Function, output: OutputGraph) -> None:
+    def _judge(self, frame: _Frame, function: Function, output: OutputGraph) -> None:
         """Decide whether a Function that launches kernels is worth compiling, if that is open."""
+        frame.lesson.is_judged = True
         if function.is_compiled is None:
             function.is_compiled = True
             traffic = function.traffic + traffic_of(output.graph.nodes)
             if not (traffic.is_worth_compiling or dynamo.uses_cuda_graphs(output)):
-                self._run_as_written(function, "it has little to fuse")
+                self._run_as_written(frame, function, "it has little to fuse")
 
-    def _run_as_written(self, function: Function, why: str) -> None:
+    def _run_as_written(self, frame: _Frame, function: Function, why: str) -> None:
         if function.saves_tensors:
             return
         function.is_compiled = False
+        frame.lesson.as_written_because = why
         for code in filter(None, (function.forward, function.backward)):
             dynamo.never_compile(code)
         because = f"Dynamo cannot trace {function.name} whole, and {why}"
         self._context.ledger.frames.left_uncompiled(function.forward, because)
 
-    def _count_of_lengths(self, root: CodeType, site: Site, runs: list[Run]) -> int:
+    def _count_of_lengths(self, root: CodeType, site: str, news: _Loop) -> int:
         """Note this trace's trips at a site. Returns how many kinds of trace it has forced."""
-        if (loop := self._loops.get((root, site))) is None:
-            self._loops.put((root, site), loop := _Loop())
-        loop.trip_counts.add(frozenset(run.trips for run in runs))
-        loop.rereads_inputs |= any(run.rereads_inputs for run in runs)
+        if (loops := self._loops.get(root)) is None:
+            self._loops.put(root, loops := {})
+        loop = loops.setdefault(site, _Loop())
+        loop.trip_counts |= news.trip_counts
+        loop.rereads_inputs |= news.rereads_inputs
         return len(loop.trip_counts) if loop.rereads_inputs else 0
 
     def _varies(
@@ -188,11 +241,16 @@ class Loops:
         is_most = trips.share_of_the_graph(runs) >= MOST_OF_A_FRAME
         is_replayed = dynamo.uses_cuda_graphs(trips.output)
         may_close = is_most and not self._broken.get(frame.code) and not is_replayed
-        ledger = self._context.ledger
         if function and not is_replayed:
-            self._run_as_written(function, why)
+            self._run_as_written(frame, function, why)
         elif may_close and not traffic_of(trips.output.graph.nodes).is_worth_compiling:
-            frame.has_enough_graphs = True
-            ledger.frames.left_uncompiled(frame.code, f"{why}, so new lengths run eagerly")
+            self._close(frame, why)
         else:
-            ledger.advise(f"loop {place}", advice.varying_loop(site.code.co_name, place))
+            text = advice.varying_loop(site.code.co_name, place)
+            self._context.ledger.advise(f"loop {place}", text)
+
+    def _close(self, frame: _Frame, why: str) -> None:
+        frame.has_enough_graphs = True
+        frame.lesson.closed_because = why
+        because = f"{why}, so new lengths run eagerly"
+        self._context.ledger.frames.left_uncompiled(frame.code, because)

@@ -22,6 +22,11 @@ class Site(NamedTuple):
     code: CodeType
     offset: int | None
 
+    @property
+    def name(self) -> str:
+        """What stands for it in any process."""
+        return f"{self.code.co_name}:{self.code.co_firstlineno}:{self.offset}"
+
 
 @dataclass
 class Run:

@@ -23,10 +23,12 @@ class Faults:
         self._ledger = ledger
         self._strict = strict
         self._warned = set(already_warned)
+        self.count = 0  # of the fallbacks, and of the launches that were left to eager
 
     def fall_back(self, stages: list[str], error: Exception) -> None:
         if self._strict:
             raise error
+        self.count += 1
         why = f"{type(error).__name__}: {error}"
         log.debug("falling back in %s", stages, exc_info=error)
         for stage in stages:
@@ -49,6 +51,7 @@ class Faults:
 
     def cannot_mend(self, kernel: str, cause: str) -> None:
         """Tell the user, once, that the caller leaves a launch of ``kernel`` to eager, and why."""
+        self.count += 1
         self._ledger.hazard(kernel, cause)
         message = (
             f"inductor_dedup: a launch of {kernel}, or the frame that it is in, was left to eager "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from ..support.forking import Lock
 
 _KEPT_FRAMES = 1024  # a program may make functions without end; the cheapest rows then go
+_UNFINISHED = "torch caches a graph for training only once its backward pass has run"
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(\w+)_at_\d+")
 
 
@@ -29,6 +31,12 @@ class FrameReport:
     graph_break: str | None = None
     bypassed_because: str | None = None
     uncompiled_because: str | None = None
+    reused: int = 0  # how often a stored trace served instead
+    stored: int = 0  # traces, for a later process
+    verified: int = 0  # stored traces that a fresh one was compared with
+    traced_because: str | None = None  # why no stored trace served
+    not_stored_because: str | None = None
+    stale_because: str | None = None  # how a stored trace that would have served was different
 
     def __add__(self, later: FrameReport) -> FrameReport:
         """Counts add up, and a later reason replaces an earlier one."""
@@ -56,6 +64,7 @@ class Frames:
     def __init__(self) -> None:
         self._lock = Lock()
         self._rows: dict[tuple[str, str], FrameReport] = {}
+        self._unfinished: Counter[tuple[str, str]] = Counter()
 
     def add(self, news: FrameReport) -> FrameReport:
         """Add to a frame's row. Returns the row."""
@@ -69,6 +78,13 @@ class Frames:
     def left_uncompiled(self, code: CodeType, because: str) -> None:
         self.add(frame_of(code, uncompiled_because=because))
 
+    def awaiting_backward(self, code: CodeType, change: int) -> None:
+        """Note that one more, or one fewer, of a frame's traces cannot be stored yet."""
+        row = frame_of(code)
+        with self._lock:
+            self._unfinished[row.name, row.location] += change
+            self._unfinished = +self._unfinished
+
     def why_uncompiled(self, code: CodeType) -> str | None:
         wanted = frame_of(code)
         return self._rows.get((wanted.name, wanted.location), wanted).uncompiled_because
@@ -76,7 +92,14 @@ class Frames:
     def read(self, *, clear: bool) -> tuple[FrameReport, ...]:
         """The costliest come first."""
         with self._lock:
-            rows = tuple(sorted(self._rows.values(), key=lambda row: -row.seconds))
+            noted = (
+                dataclasses.replace(row, not_stored_because=row.not_stored_because or _UNFINISHED)
+                if key in self._unfinished
+                else row
+                for key, row in self._rows.items()
+            )
+            rows = tuple(sorted(noted, key=lambda row: -row.seconds))
             if clear:
                 self._rows.clear()
+                self._unfinished.clear()
             return rows

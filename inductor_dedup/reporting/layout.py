@@ -13,6 +13,7 @@ from ..support.tables import printable, table
 PARTS = {
     "install": "importing the compiler",
     "dynamo": "Dynamo",
+    "traces": "storing and loading traces",
     "aot_autograd": "AOTAutograd",
     "inductor": "Inductor",
     "building": "building compiled kernels",
@@ -35,6 +36,12 @@ _FRAME_NOTES = {
     "recompiled_because": "compiled again",
     "graph_break": "graph break",
     "bypassed_because": "cache bypassed",
+}
+_TRACE_COUNTS = ("reused", "verified", "stored")
+_TRACE_NOTES = {  # and how many frames are shown
+    "stale_because": ("has a STALE trace", None),
+    "not_stored_because": ("was not stored", _SHOWN_REASONS),
+    "traced_because": ("was traced again", _SHOWN_REASONS),
 }
 
 Data = dict[str, Any]
@@ -110,6 +117,18 @@ def _frames(frames: list[Data]) -> Iterator[str | Table]:
     yield Table(["frame", "seconds", "compiles", "cache", "where and why"], rows, (1, 2))
 
 
+def _traces(frames: list[Data]) -> Iterator[str]:
+    counts = {name: sum(frame[name] for frame in frames) for name in _TRACE_COUNTS}
+    if any(counts.values()):
+        yield f"Traces: {', '.join(f'{n} {name}' for name, n in counts.items() if n)}."
+    for name, (verb, most) in _TRACE_NOTES.items():
+        named = [frame for frame in frames if frame[name]]
+        for frame in named[:most]:
+            yield _short_paths(f"{frame['name']} at {frame['location']} {verb}: {frame[name]}.")
+        if most and len(named) > most:
+            yield f"The JSON has {len(named) - most} more, under {name}."
+
+
 def _uncompiled(frames: list[Data]) -> Iterator[str]:
     for frame in frames:
         if because := frame["uncompiled_because"]:
@@ -171,6 +190,7 @@ def _notes(data: Data, kernels: list[Data]) -> Iterator[str]:
     if names := data["provisional"]:
         yield f"Still on a provisional config, untuned: {', '.join(names)}."
     yield from _uncompiled(data["frames"])
+    yield from _traces(data["frames"])
     yield from _outside_inductor(kernels)
     yield from data["advice"].values()
     yield from (f"{stage} fell back to stock: {why}" for stage, why in data["fallbacks"].items())

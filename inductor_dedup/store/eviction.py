@@ -16,6 +16,7 @@ from .files import children
 from .tree import Tree
 
 _OUR_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{8}\.(json|recipe)|\.tmp-[0-9a-f]{32}")
+_TRACE_FILE = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}\.trace|\.tmp-[0-9a-f]{32}")
 _LOCK_FILE = re.compile(r"[0-9a-f-]{32,}\.(built|\d+\.lock)|\.tmp-[0-9a-f]{32}")
 
 
@@ -31,7 +32,7 @@ class Entry(NamedTuple):
 class Outcome:
     removed: list[Entry]
     bytes_left: int
-    compile_running: bool  # if so, only tuning records were candidates
+    compile_running: bool  # if so, only tuning records and traces were candidates
     failed: list[str]
 
 
@@ -84,9 +85,10 @@ def clean(
 ) -> Outcome:
     """Remove what is older than ``max_seconds``, then more until ``max_bytes`` are left."""
     with tree.cleaning() as idle:
-        # Using a record touches it, and listing must not count; the others tell only by atime.
+        # Using one of ours touches it, and listing must not count; the others tell only by atime.
         ours = (item for item in _at_depth(tree.tunings, 2) if _OUR_FILE.fullmatch(item.name))
-        records = [_measure(item, reads_count=False) for item in ours]
+        traces = (item for item in _at_depth(tree.traces, 2) if _TRACE_FILE.fullmatch(item.name))
+        records = [_measure(item, reads_count=False) for item in (*ours, *traces)]
         locks = (item for item in children(tree.builds) if _LOCK_FILE.fullmatch(item.name))
         items = (*children(tree.triton), *_inductor_items(tree), *locks)
         others = [_measure(item, reads_count=True) for item in items]

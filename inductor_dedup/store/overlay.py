@@ -61,7 +61,7 @@ def _overlay_of(tree: Tree) -> tuple[Tree, list[str]]:
     overlay.check_writable()
     overlay.follow_move()
     unreadable: list[str] = []
-    for folder in (tree.inductor, tree.triton, tree.tunings):
+    for folder in (tree.inductor, tree.triton, tree.tunings, tree.traces):
         _mirror(str(folder), str(overlay.root / folder.name), unreadable, _MOST_LEVELS)
     return overlay, unreadable
 

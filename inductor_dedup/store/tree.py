@@ -57,6 +57,10 @@ class Tree:
         return self.root / "tunings"
 
     @property
+    def traces(self) -> Path:
+        return self.root / "traces"
+
+    @property
     def inductor(self) -> Path:
         return self.root / "inductor"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -68,7 +68,7 @@ def _arguments(node: Node) -> list[Any]:
     return found
 
 
-def _about_the_process() -> Iterator[str]:
+def about_the_process() -> Iterator[str]:
     for settings, names in _SETTINGS.items():
         yield from (f"{name} is set" for name in names if getattr(settings, name, None))
     for mode in filter(_is_foreign, (*_function_modes(), *_dispatch_modes())):
@@ -90,8 +90,9 @@ def _functions_of_patterns() -> Iterator[object]:
                 yield from filter(inspect.isfunction, closure_of(function).values())
 
 
-def _is_foreign_rule(rule: Any) -> bool:
-    """As ``_is_foreign``, through torch's decorators."""
+@functools.lru_cache(maxsize=4096)
+def is_foreign_rule(rule: Any) -> bool:
+    """As ``_is_foreign``, through torch's decorators. A function's home does not change."""
     while not _is_foreign(rule):
         rule = rule.func if type(rule) is functools.partial else getattr(rule, "__wrapped__", None)
         if rule is None:
@@ -99,12 +100,24 @@ def _is_foreign_rule(rule: Any) -> bool:
     return True
 
 
-def _about_decompositions(gm: GraphModule, config: AOTConfig) -> Iterator[str]:
+def about_decompositions(gm: GraphModule, rules: Mapping[Any, Any]) -> Iterator[str]:
     """Any op of torch's may turn up as the graph is traced, but no other op that is not in it."""
     called = {qualified_name(node.target) for node in nodes_of(gm) if is_custom_op(node.target)}
-    for op, rule in (config.decompositions or {}).items():
-        if qualified_name(op) in called if is_custom_op(op) else _is_foreign_rule(rule):
+    for op, rule in rules.items():
+        if qualified_name(op) in called if is_custom_op(op) else is_foreign_rule(rule):
             yield f"the program has its own decomposition of {op}"
+
+
+def is_under_a_transform(node: Node) -> bool:
+    return any(
+        isinstance(each, torch.Tensor) and _is_transformed(each) for each in results_of(node)
+    )
+
+
+def has_traced_kernels(definition: Any) -> bool:
+    """Whether a custom op has a kernel that AOTAutograd would run in its place."""
+    is_registered = (_has_kernel(definition._qualname, key) for key in _TRACED_KEYS)
+    return bool(definition._opoverload.py_kernels) or any(is_registered)
 
 
 def _about_a_custom_op(node: Node) -> Iterator[str]:
@@ -115,19 +128,16 @@ def _about_a_custom_op(node: Node) -> Iterator[str]:
         yield f"the body of the triton_op {op} is not in it"
     elif definition is None:
         yield f"the op {op} was not made by torch.library.custom_op"
-    elif any(isinstance(each, torch.Tensor) and _is_transformed(each) for each in results_of(node)):
+    elif is_under_a_transform(node):
         yield f"the op {op} is under a torch.func transform, whose rule is not in it"
     elif any(getattr(result, "requires_grad", False) for result in results_of(node)):
         yield f"the backward formula of {op} is not in it"
-    elif (
-        definition._torch_dispatch_fns
-        or definition._opoverload.py_kernels
-        or any(_has_kernel(definition._qualname, key) for key in _TRACED_KEYS)
-    ):
+    elif definition._torch_dispatch_fns or has_traced_kernels(definition):
         yield f"the op {op} has a rule that runs while it is traced"
 
 
-def _about_a_node(node: Node) -> Iterator[str]:
+def about_a_node(node: Node) -> Iterator[str]:
+    """All but the code behind a custom op."""
     if node.op in ("get_attr", "call_module"):
         held = node.graph.owning_module
         for name in node.target.split("."):
@@ -139,8 +149,6 @@ def _about_a_node(node: Node) -> Iterator[str]:
     elif node.op == "call_method":
         if _is_foreign(getattr(torch.Tensor, str(node.target), None)):
             yield f"the program has its own Tensor.{node.target}"
-    elif is_custom_op(node.target):
-        yield from _about_a_custom_op(node)
     elif node.op == "call_function" and _is_foreign(node.target):
         yield f"it calls {name_of(node.target)}"
     for argument in filter(_is_foreign, _arguments(node)):
@@ -148,20 +156,26 @@ def _about_a_node(node: Node) -> Iterator[str]:
     for result in results_of(node):
         if isinstance(result, torch.Tensor) and not is_plain(result):
             yield f"it has a {type(result).__name__} that is not a plain, strided tensor"
-        # AOTAutograd may fix such a float by a guard, which a hit does not bring back.
-        if isinstance(result, torch.SymFloat) and not all(
-            symbol.is_integer for symbol in result.node.expr.free_symbols
-        ):
-            yield "it takes a float that may vary"
+
+
+def _is_a_varying_float(result: Any) -> bool:
+    """AOTAutograd may fix such a float by a guard, which a hit does not bring back."""
+    return isinstance(result, torch.SymFloat) and not all(
+        symbol.is_integer for symbol in result.node.expr.free_symbols
+    )
 
 
 def _reasons(
     gm: GraphModule, inputs: Sequence[Any], config: AOTConfig, guards_sharing: bool
 ) -> Iterator[str]:
-    yield from _about_the_process()
-    yield from _about_decompositions(gm, config)
+    yield from about_the_process()
+    yield from about_decompositions(gm, config.decompositions or {})
     for node in nodes_of(gm):
-        yield from _about_a_node(node)
+        if is_custom_op(node.target):
+            yield from _about_a_custom_op(node)
+        yield from about_a_node(node)
+        if any(map(_is_a_varying_float, results_of(node))):
+            yield "it takes a float that may vary"
     for kernel in dict.fromkeys(launched_kernels(gm)):
         source = source_of(jit_function(kernel))
         if source.unique_because:

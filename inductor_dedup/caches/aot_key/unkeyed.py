@@ -79,7 +79,8 @@ def ties_between(inputs: Sequence[Any]) -> tuple[Tie, ...] | None:
     return tuple(ties)
 
 
-def _global_state() -> dict[str, Any]:
+def global_state() -> dict[str, Any]:
+    """What torch may choose an op or a dtype by, while it traces."""
     state = {name: get() for name, get in _STATE.items()}
     for device in ("cpu", "cuda"):
         state[device] = (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
@@ -110,7 +111,7 @@ def key(gm: GraphModule, inputs: Sequence[Any], config: AOTConfig) -> str:
     notes = [(at, node.meta["custom"]) for at, node in enumerate(nodes) if node.meta.get("custom")]
     return key_of(
         "a graph that stock would bypass",
-        global_state=_global_state(),
+        global_state=global_state(),
         ties=digest(ties_between(inputs)),
         autograd=digest(list(map(_place_in_autograd, tensors))),
         static_inputs=digest(config.static_input_indices),

@@ -5,7 +5,7 @@ We complete the key, and run none of the user's code to do so. No release up to 
 this needless.
 
 - Dynamo runs the body of a ``triton_op`` on fake tensors anyway. We note what it launches.
-- A backward formula runs only after a miss, so we read what it could launch (``reach.py``).
+- A backward formula runs only after a miss, so we read what it could launch (``tracing/reach.py``).
 - If AOTAutograd then traces a kernel that neither way has found, its entry is never served.
 """
 
@@ -25,8 +25,8 @@ from ...support.patching import Patches, Stock, find
 from ...tracing.declarations import jit_function, kernel_facts
 from ...tracing.graphs import nodes_of, op_definition, triton_op_name
 from ...tracing.kernel_source import source_with_helpers
+from ...tracing.reach import Reach, TooLargeError, body_of
 from ...values.identities import digest
-from .reach import Reach, TooLargeError, body_of
 
 if TYPE_CHECKING:
     from torch._higher_order_ops.triton_kernel_wrap import (

@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from triton.runtime.jit import JITFunction, KernelInterface
 
-from ...fingerprint import IndescribableError, describe
-from ...support.origins import closure_of, is_users
-from ...support.patching import find
-from ...tracing.graphs import code_names, op_definition
+from ..fingerprint import IndescribableError, describe
+from ..support.origins import closure_of, is_users
+from ..support.patching import find
+from .graphs import code_names, op_definition
 
 if TYPE_CHECKING:
     from torch._library.custom_ops import CustomOpDef
@@ -38,12 +38,12 @@ def body_of(definition: CustomOpDef) -> Any:
     return closure_of(definition._init_fn).get("fn")
 
 
-def _code_text(code: types.CodeType) -> str:
+def code_text(code: types.CodeType) -> str:
     """What a function does, without its file and line numbers."""
 
     def constant(value: object) -> str:
         if isinstance(value, types.CodeType):
-            return _code_text(value)
+            return code_text(value)
         return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
 
     return repr((code.co_code, code.co_names, [constant(each) for each in code.co_consts]))
@@ -56,11 +56,11 @@ class Reach:
     follows each attribute whose name the code mentions. A computed name is beyond it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, also_named: Iterable[str] = ()) -> None:
         self.kernels: list[Any] = []
         self.facts: list[str] = []
         self._seen: dict[int, Any] = {}  # which keeps each id its value's own
-        self._names: dict[str, None] = {}
+        self.names = dict.fromkeys(also_named)
         self._owners: list[Any] = []
         self._asked: dict[int, int] = {}  # for each owner, how many of the names it has been asked
         self._count = 0
@@ -76,8 +76,13 @@ class Reach:
                 values += self._open(value)
             values = [*self._named_attributes(), *self._named_ops()]
 
+    @property
+    def values(self) -> list[Any]:
+        """All that it has reached, but for numbers and strings, in the order of their finding."""
+        return list(self._seen.values())
+
     def _named_attributes(self) -> Iterator[Any]:
-        names = list(self._names)
+        names = list(self.names)
         for owner in self._owners:
             for name in names[self._asked.get(id(owner), 0) :]:
                 if (found := inspect.getattr_static(owner, name, _ABSENT)) is not _ABSENT:
@@ -88,7 +93,7 @@ class Reach:
         """The ops that the code may call as ``torch.ops.namespace.name``."""
         for name in sorted(_TRITON_OPS):
             definition = _DEFINITIONS.get(name)
-            is_named = name.rpartition("::")[2] in self._names
+            is_named = name.rpartition("::")[2] in self.names
             if is_named and definition is not None and id(definition) not in self._seen:
                 yield definition
 
@@ -135,8 +140,8 @@ class Reach:
             self.facts.append(function.__qualname__)
             return [vars(function).get("__wrapped__")]  # a library's decorator, if it is one
         names = dict.fromkeys(code_names(function.__code__))
-        self._names.update(names)
-        self.facts.append(_code_text(function.__code__))
+        self.names.update(names)
+        self.facts.append(code_text(function.__code__))
         scope = function.__globals__
         named = [scope[name] for name in names if name in scope]
         return [

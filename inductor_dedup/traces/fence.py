@@ -1,0 +1,168 @@
+"""What a trace depends on without reading it: torch's own state, the packages and the machine.
+
+It is coarse on purpose. All of it goes into the name of the folder that a frame's traces are in.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..caches.aot_key import refusals, unkeyed
+from ..caches.key_parts import key_of
+from ..context import Context
+from ..store.files import listing
+from ..support.origins import is_users
+from ..support.patching import exists, find, find_function
+from . import graphs
+from .calls import Call
+from .codes import Codes, hashed
+from .portraits import PLAIN, Look, Portraits, home_of
+from .reasons import CannotKeepError
+
+_torch_key = find_function("torch._inductor.codecache:torch_key")
+_system = find_function("torch._inductor.codecache:CacheBase.get_system")
+_GlobalState = find("torch._C._dynamo.guards:GlobalStateGuard")
+_function_modes = find("torch.overrides:_get_current_function_mode_stack")
+_fx_notes = find("torch.fx:traceback")
+_inductor = find("torch._inductor:config")
+_COMPILERS_SETTINGS = (_inductor, find("torch._functorch:config"))
+_SETTINGS = (
+    *_COMPILERS_SETTINGS,
+    *map(find, ("torch._dynamo:config", "torch.compiler:config", "torch.fx.experimental:_config")),
+)
+_NOT_IN_A_RESULT = frozenset(  # of torch's settings and ours. The active stages stand for `disable`
+    {"compile_threads", "worker_start_method", "debug_dir_root", "base_dir", "job_id"}
+    | {"traces", "cache_dir", "progress", "workers", "stall_seconds", "strict", "disable"}
+)
+_GETTERS = (  # besides those in a graph's key. Dynamo folds each into the trace, or what calls it
+    *("_C._get_cublas_allow_tf32", "_C._get_cublas_allow_fp16_accumulation"),
+    *("_C._get_cublas_allow_bf16_reduced_precision_reduction", "_C._get_cudnn_allow_tf32"),
+    *("_C._get_cublas_allow_fp16_reduced_precision_reduction", "_C._get_float32_matmul_precision"),
+    *("_C._get_deterministic_fill_uninitialized_memory", "_C._get_mkldnn_deterministic"),
+    *("_C._get_blas_preferred_backend", "_C._get_linalg_preferred_backend", "_C._get_qengine"),
+    *("_C._get_sm_carveout_experimental", "_C._get_privateuse1_backend_name"),
+    *("_C._is_fwd_grad_enabled", "_C._is_multithreading_enabled", "is_anomaly_check_nan_enabled"),
+    *("autograd._is_checkpoint_valid", "cuda.is_available", "cuda.device_count"),
+)
+_STATE = {name: find_function(f"torch:{name}") for name in _GETTERS if exists(f"torch:{name}")}
+_PRECISIONS = (("generic", "all"), ("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"))
+_VARIABLES = ("TORCH", "PYTORCH_", "TRITON_")
+_VARIABLES_THAT_COME_AND_GO = (
+    *("TORCHELASTIC_", "TORCH_LOGS", "TORCH_TRACE", "TORCH_NCCL_", "TORCHINDUCTOR_CACHE_DIR"),
+    *("TORCHINDUCTOR_COMPILE_THREADS", "TRITON_CACHE_DIR", "TRITON_PTXAS_PATH"),
+    "TRITON_LIBDEVICE_PATH",
+)
+
+
+@functools.cache
+def _packages() -> str:
+    """Each installed distribution has a folder that is named for it and its version."""
+    names = {item.name for folder in sys.path for item in listing(folder or ".")}
+    return hashed(sorted(name for name in names if name.endswith((".dist-info", ".egg-info"))))
+
+
+def _settings(codes: Codes) -> str:
+    portraits = Portraits(codes, frozenset())
+    told = []
+    for module in _SETTINGS:
+        for name in module._config:
+            if name in _NOT_IN_A_RESULT:
+                continue
+            value = getattr(module, name)
+            if type(value) not in PLAIN:
+                count = len(portraits.objects)
+                value = portraits.of(value, Look.DEEP)
+                is_code = (
+                    callable(each) and is_users(home_of(each)) for each in portraits.objects[count:]
+                )
+                if module in _COMPILERS_SETTINGS and any(is_code):
+                    raise CannotKeepError(
+                        f"{name} is set, and runs the program's code in the compiler"
+                    )
+            told.append((name, value))
+    return hashed(told)
+
+
+def _torchs_state() -> dict[str, Any]:
+    return {
+        **unkeyed.global_state(),
+        **{name: get() for name, get in _STATE.items()},
+        "guarded": _GlobalState().__getstate__(),
+        "precisions": [torch._C._get_fp32_precision_getter(*each) for each in _PRECISIONS],
+        "modes": [type(mode) for mode in _function_modes()],
+        "notes": _fx_notes.current_meta.get("custom"),
+    }
+
+
+def _devices() -> object:
+    if not torch.cuda.is_initialized():
+        return None
+    properties = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    kinds = [
+        (p.name, p.major, p.minor, p.multi_processor_count, p.total_memory) for p in properties
+    ]
+    return torch.cuda.current_device(), kinds
+
+
+def _ranks() -> object:
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return None
+    groups = distributed.distributed_c10d._world.pg_group_ranks.items()
+    kinds = [(group.group_name, distributed.get_backend(group), ranks) for group, ranks in groups]
+    return distributed.get_rank(), distributed.get_world_size(), kinds
+
+
+def _variables() -> Mapping[str, str]:
+    names = (name for name in sorted(os.environ) if name.startswith(_VARIABLES))
+    return {
+        name: os.environ[name] for name in names if not name.startswith(_VARIABLES_THAT_COME_AND_GO)
+    }
+
+
+def key(call: Call, codes: Codes, context: Context, plug_in: str) -> str:
+    """Raises ``CannotKeepError``."""
+    ours = dataclasses.asdict(context.settings)
+    with _inductor.patch(call.backend.config):
+        settings = _settings(codes)
+    rules = graphs.decompositions().items()
+    return key_of(
+        "a frame's traces",
+        code=codes.name_of(call.code),
+        module=call.globals.get("__name__"),
+        call=(call.may_break, call.backend.dynamic, call.bucket_bytes),
+        plug_in=(plug_in, sorted(context.active)),
+        our_settings={name: ours[name] for name in ours if name not in _NOT_IN_A_RESULT},
+        python=(sys.version, sys.flags.optimize),
+        torch=_torch_key().hex(),
+        system=_system(),
+        packages=_packages(),
+        settings=settings,
+        variables=hashed(_variables()),
+        state=repr(_torchs_state()),
+        devices=_devices(),
+        ranks=repr(_ranks()),
+        decompositions=sorted(str(op) for op, rule in rules if refusals.is_foreign_rule(rule)),
+    )
+
+
+def hint(call: Call) -> str:
+    """Equal for calls with the same sizes and numbers, whose trace is then tried first."""
+
+    def sketch(value: Any, levels: int) -> object:
+        if type(value) is torch.Tensor:
+            return value.shape
+        if levels and type(value) in (list, tuple, dict):
+            items = value.values() if type(value) is dict else value
+            return [sketch(item, levels - 1) for item in itertools.islice(items, 16)]
+        return value if type(value) in (bool, int) else None
+
+    return hashed((call.count_of_graphs, [sketch(value, 2) for value in call.locals.values()]))

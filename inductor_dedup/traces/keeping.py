@@ -1,0 +1,104 @@
+"""Makes a trace that can be stored, from what Dynamo has just done with a frame."""
+
+from __future__ import annotations
+
+import builtins
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+from . import bytecode, guards
+from .calls import Call
+from .codes import Codes, hashed
+from .graphs import Graph, TableSize
+from .pickling import Writer
+from .privacy import Privacy
+from .questioning import Questioning
+from .reasons import CannotKeepError
+from .recording import Recording
+from .stored import Compiled, Envelope, Learner, Outcome, Skipped
+
+
+@dataclass
+class Kept:
+    """A trace that lacks only its graph's place in the cache."""
+
+    name: str  # equal for traces that would serve the same frames
+    summary: dict[str, str | None]
+    made_up: list[str]
+    content: bytes
+    graph: Graph | None
+
+    def as_bytes(self) -> bytes:
+        condition = self.graph.condition if self.graph else None
+        return pickle.dumps(Envelope(self.made_up, self.content, condition))
+
+
+def history(call: Call, learner: Learner | None) -> str:
+    """What came before this call, and may be why it is left uncompiled."""
+    return hashed((call.count_of_graphs, learner and learner.knowledge()))
+
+
+def _compiled(result: Any, recording: Recording, asked: Questioning) -> Compiled:
+    code = result.guarded_code.code
+    if recording.guards is None:
+        raise CannotKeepError("its guards were not seen")
+    needed = {*code.co_names, *recording.guards.globals}
+    installed = {
+        name: bytecode.stand_in_for(name, value)
+        for name, value in recording.installed.items()
+        if name in needed
+    }
+    known = (installed, recording.guards.imports, asked.code_names, vars(builtins))
+    bytecode.check_globals(code, {name for names in known for name in names} - asked.assumed)
+    if bytecode.CompiledGraph() not in installed.values():
+        return Compiled(code, installed, recording.guards, None)
+    if obstacle := recording.graphs[-1].obstacle:
+        raise CannotKeepError(obstacle)
+    return Compiled(code, installed, recording.guards, recording.graphs[-1].keys[0])
+
+
+def keep(
+    call: Call,
+    codes: Codes,
+    recording: Recording,
+    result: Any,
+    before: tuple[str, TableSize],
+    lesson: Any,
+) -> Kept:
+    """``before`` has the history and the table as they were. Raises ``CannotKeepError``."""
+    for reason in recording.refusals:
+        raise CannotKeepError(reason)
+    asked = Questioning(call, codes, recording)
+    questions = asked.questions()
+    privacy = Privacy(asked)
+    graph = None
+    made: Skipped | Compiled
+    summary: dict[str, str | None] = dict.fromkeys(("graph", "bytecode", "guards", "skipping"))
+    if result.guarded_code is None:
+        strategy = result.frame_exec_strategy
+        actions = int(strategy.cur_action), int(strategy.recursive_action)
+        made = Skipped(actions, result.apply_to_code, before[0])
+        summary["skipping"] = hashed(made)
+        shapes = None
+    else:
+        made = _compiled(result, recording, asked)
+        privacy.vet_bytecode(made.code)
+        graph = recording.graphs[-1] if made.key else None
+        manager = result.guarded_code.guard_manager
+        summary["graph"] = graph.digest if graph else None
+        summary["bytecode"] = bytecode.digest(made.code, made.installed, codes)
+        summary["guards"] = guards.text_of(manager, bytecode.neutraliser(made.installed))
+        shapes = made.guards.shapes.python_code_parts.exprs
+        made.installed = {k: v for k, v in made.installed.items() if k not in questions.added}
+    table = recording.graphs[-1].table if recording.graphs else TableSize()
+    portraits = asked.reader.portraits
+    kernels = [
+        each if portraits.number_of(each) else None for each in before[1].kernels_until(table)
+    ]
+    writer = Writer(codes, list(recording.installed), privacy.vet)
+    writer.write(questions)
+    writer.portraits = portraits
+    writer.write(Outcome(made, summary, lesson, kernels, table.launches - before[1].launches))
+    name = hashed((questions.answers, summary, shapes))
+    return Kept(name, summary, list(recording.installed), writer.file.getvalue(), graph)

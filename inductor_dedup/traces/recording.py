@@ -1,0 +1,170 @@
+"""Watches Dynamo while it traces a frame. It only takes notes, and asks nothing of a variable.
+
+Every Python value that takes part in a trace gets a ``VariableTracker``, and most get it from
+``VariableBuilder``, with the *source* that leads to the value. Those two are where we listen.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import os
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..support.patching import Patches, Stock, find
+
+if TYPE_CHECKING:
+    from torch._dynamo.output_graph import OutputGraph
+
+    from .graphs import Graph
+    from .guards import Guards
+    from .portraits import Look
+
+_VARIABLES = "torch._dynamo.variables"
+_Attribute = find("torch._dynamo.source:AttrSource")
+_CodeId = find("torch._dynamo.pgo:CodeId")
+_Environment = type(os.environ)
+_LOOKING_UP_A_VARIABLE = _Environment.__getitem__.__code__
+_OF_THE_ENVIRONMENT = {
+    each.__code__ for each in vars(_Environment).values() if hasattr(each, "__code__")
+}
+
+
+@dataclass(slots=True)
+class Built:
+    """Dynamo has wrapped the value at a source."""
+
+    source: Any
+    value: Any
+    variable: Any = None
+
+
+class Probed(NamedTuple):
+    """It has asked whether a module has an attribute."""
+
+    source: Any
+
+
+class Guarded(NamedTuple):
+    """It has guarded the value at a source."""
+
+    source: Any
+    look: Look
+
+
+class Inlined(NamedTuple):
+    """It has begun to trace a function."""
+
+    code: CodeType
+    module: object
+
+
+class LookedUp(NamedTuple):
+    """It has traced ``os.environ[name]``, which ``get``, ``in`` and ``getenv`` come to."""
+
+    name: Any  # its variable
+
+
+class Called(NamedTuple):
+    """It has called a function under ``assume_constant_result``."""
+
+    function: Any
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    result: Any
+
+
+class Sized(NamedTuple):
+    """It has asked whether an input's sizes have varied."""
+
+    frame: Any
+    name: str
+
+
+@dataclass
+class Recording:
+    """All attempts at one frame. An earlier attempt is what put a graph break where it is."""
+
+    events: list[Any] = field(default_factory=list)  # the above, and each variable, in order
+    installed: dict[str, Any] = field(default_factory=dict)  # what it has put among the globals
+    refusals: list[str] = field(default_factory=list)
+    guards: Guards | None = None
+    graphs: list[Graph] = field(default_factory=list)
+
+
+# Dynamo's frames lie between the start of a compile and the hooks that take part in it.
+current: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("trace", default=None)
+
+
+def _note(event: object) -> None:
+    if recording := current.get():
+        recording.events.append(event)
+
+
+def _new_variable(original: Stock, variable: object, /, *args: Any, **kwargs: Any) -> None:
+    original(variable, *args, **kwargs)
+    _note(variable)
+
+
+def _build(original: Stock, builder: Any, value: object) -> Any:
+    _note(built := Built(builder.source, value))
+    if value is os.environ._data and (recording := current.get()):  # type: ignore[attr-defined]
+        innermost = builder.tx.output.current_tx
+        if innermost.f_code is not _LOOKING_UP_A_VARIABLE:
+            recording.refusals.append("it reads the whole environment")
+    built.variable = original(builder, value)
+    return built.variable
+
+
+def _probe(original: Stock, module: Any, tx: object, name: str) -> Any:
+    if module.source is not None:
+        _note(Probed(_Attribute(module.source, name)))
+    return original(module, tx, name)
+
+
+def _inline(original: Stock, tx: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(tx, *args, **kwargs)
+    _note(Inlined(tx.f_code, tx.f_globals.get("__name__")))
+    if tx.f_code is _LOOKING_UP_A_VARIABLE:
+        _note(LookedUp(tx.symbolic_locals["key"]))
+    elif tx.f_code in _OF_THE_ENVIRONMENT and (recording := current.get()):
+        recording.refusals.append(f"it calls os.environ.{tx.f_code.co_name}")
+
+
+def _assume(original: Stock, tx: object, function: Any, /, *rest: Any) -> Any:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        _note(Called(function, args, kwargs, result))
+        return result
+
+    return original(tx, watched, *rest)
+
+
+def _size(original: Stock, tx: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    if current.get():
+        _note(Sized(_CodeId.make(tx.f_code), name))
+    return original(tx, name, *args, **kwargs)
+
+
+def _install(original: Stock, owner: OutputGraph, name: str, value: object) -> Any:
+    if recording := current.get():
+        recording.installed[name] = value
+    return original(owner, name, value)
+
+
+def watch(patches: Patches) -> None:
+    """Outside a recording, each hook only passes its call on."""
+    patches.wrap(f"{_VARIABLES}.base:VariableTracker.__init__", _new_variable, "self")
+    patches.wrap(f"{_VARIABLES}.builder:VariableBuilder.__call__", _build, "self", "value")
+    probing = f"{_VARIABLES}.misc:PythonModuleVariable.call_obj_hasattr"
+    patches.wrap(probing, _probe, "self", "tx", "name")
+    inlining = "torch._dynamo.symbolic_convert:InliningInstructionTranslator.__init__"
+    patches.wrap(inlining, _inline, "self")
+    patches.wrap(f"{_VARIABLES}.functions:invoke_and_store_as_constant", _assume, "tx", "fn")
+    patches.wrap("torch._dynamo.pgo:update_automatic_dynamic", _size, "tx", "name")
+    for path in (
+        "output_graph:OutputGraph.install_global_unsafe",
+        "codegen:PyCodegen.setup_globally_cached",
+    ):
+        patches.wrap(f"torch._dynamo.{path}", _install, "self", "name", "value")

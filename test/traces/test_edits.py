@@ -1,0 +1,173 @@
+"""Whatever changes between two starts, the second one gives eager mode's numbers."""
+
+import os
+
+import pytest
+import torch
+from places import PLACES, WAYS, random_program, source_of
+from restarts import needs_traces
+
+pytestmark = needs_traces
+SEEDS = range(int(os.environ.get("PROGRAMS", 2)))
+
+
+def check_edit(program, edit, **options):
+    """The edit must change the result, and the unedited program must not be traced again."""
+    first = program.start(**options)
+    assert first.reasons("not_stored") == []
+    edited = program.start(edit, **options)
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(edited.results, first.results)
+    assert program.start(**options).counts == (0, first.total("compiles"))
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_change_outside_the_file(program, place):
+    check_edit(program(source_of([place], WAYS[:1])), PLACES[place].edit)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_programs(program, seed):
+    source, edits = random_program(seed)
+    restarted = program(source)
+    first = restarted.start()
+    for edit in edits:
+        assert restarted.start(edit).total("compiles") > 0
+    assert restarted.start().counts == (0, first.total("compiles"))
+    checked = restarted.start(edits[0], traces="verify")
+    assert (checked.total("verified"), checked.reasons("stale")) == (checked.total("compiles"), [])
+
+
+KERNELS = """
+    STEP, FACTOR, PICK = tl.constexpr(1), 3, 0
+
+    @triton.jit
+    def helper(v):
+        return v + 7
+
+    @triton.jit
+    def other_helper(v):
+        return v + 8
+
+    @triton.jit
+    def body(x, y, K: tl.constexpr):
+        tl.store(y + tl.arange(0, 16), helper(tl.load(x + tl.arange(0, 16))) * K + STEP)
+
+    guessed = triton.heuristics({"K": lambda arguments: FACTOR})(body)
+    pruning = {"early_config_prune": lambda configs, *args, **kwargs: [configs[PICK]]}
+    configs = [triton.Config({"K": 1}), triton.Config({"K": 9})]
+    pruned = triton.autotune(configs, key=[], prune_configs_by=pruning)(body)
+    tuned = triton.autotune([triton.Config({"K": 2})], key=[])(body)
+
+    def launches(x: torch.Tensor) -> torch.Tensor:
+        results = [torch.empty_like(x) for _ in range(3)]
+        {wrap}(guessed)[(1,)](x, results[0])
+        {wrap}(pruned)[(1,)](x, results[1])
+        {wrap}(tuned)[(1,)](x, results[2])
+        return results[0] + results[1] + results[2]
+
+    def reference(x):
+        added = 7 if helper is not other_helper else 8
+        gain = FACTOR + configs[PICK].kwargs["K"] + tuned.configs[0].kwargs["K"]
+        return (x + added) * gain + 3 * STEP.value
+"""
+KERNEL_EDITS = {
+    "global": "STEP = tl.constexpr(2)",
+    "helper": "helper = other_helper",
+    "heuristic": "FACTOR = 4",
+    "pruner": "PICK = 1",
+    "config": "tuned.configs[0].kwargs['K'] = 5",
+}
+
+
+@pytest.mark.parametrize("edit", KERNEL_EDITS)
+def test_a_change_behind_a_launch(program, edit):
+    source = KERNELS.replace("{wrap}", "") + "    model = launches"
+    check_edit(program(source), KERNEL_EDITS[edit])
+
+
+@pytest.mark.parametrize("edit", KERNEL_EDITS)
+def test_a_change_behind_a_triton_op(program, edit):
+    source = KERNELS.replace("{wrap}", "torch.library.wrap_triton")
+    source += """
+    op = torch.library.triton_op("restarts::launches", launches, mutates_args=())
+    model = lambda x: op(x) + 0
+    """
+    check_edit(program(source), KERNEL_EDITS[edit])
+
+
+def test_a_change_in_a_backward_pass(program):
+    restarted = program("""
+        GAIN = 3.0
+
+        class Twice(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return launch(scale, x, 2.0)
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return launch(scale, gradient.contiguous(), GAIN)
+
+        def model(x):
+            return Twice.apply(x) * x
+    """)
+    check_edit(restarted, "GAIN = 4.0", train=True)
+    check_edit(restarted, "Twice.backward = staticmethod(lambda ctx, g: g)", train=True)
+
+
+def test_an_edit_of_the_file_is_named(program):
+    restarted = program("def model(x):\n    return x + 1")
+    restarted.start()
+    restarted.write("def model(x):\n    return x + 1  # one more")
+    again = restarted.start()
+    assert again.reasons("traced") == ["the source of restarted_program has changed"]
+
+
+def test_the_report_names_the_value_that_changed(program):
+    restarted = program(source_of(["global"], WAYS[:1]))
+    restarted.start()
+    again = restarted.start("GAIN = 5.0")
+    assert again.reasons("traced") == ["G['GAIN'] has changed"]
+    assert "was traced again: G['GAIN'] has changed." in str(again.report)
+
+
+@pytest.mark.parametrize(
+    ("change", "undo"),
+    [
+        (
+            "torch.backends.cuda.enable_flash_sdp(False)",
+            "torch.backends.cuda.enable_flash_sdp(True)",
+        ),
+        ("torch.set_default_dtype(torch.float64)", "torch.set_default_dtype(torch.float32)"),
+    ],
+)
+def test_a_change_of_torchs_state(program, change, undo):
+    restarted = program("""
+        def model(x):
+            bits = torch.finfo(torch.get_default_dtype()).bits
+            return x.float() + torch.backends.cuda.flash_sdp_enabled() + bits
+    """)
+    try:
+        first = restarted.start()
+        assert restarted.start(change).results[0][0][0] != first.results[0][0][0]
+    finally:
+        exec(undo)
+    assert restarted.start().counts == (0, 1)
+
+
+def test_inputs_that_come_to_share_memory(program):
+    restarted = program("""
+        BOTH = torch.zeros(32, device=DEVICE)
+        A, B = BOTH[:16].clone(), BOTH[8:24].clone()
+
+        def write(x, a, b):
+            a.zero_()
+            b.zero_()
+            scale[(1,)](x, a, 16, 2.0, BLOCK=16)
+            return b + 1
+
+        def model(x):
+            return write(x, A, B)
+    """)
+    check_edit(restarted, "A, B = BOTH[:16], BOTH[8:24]")

@@ -1,0 +1,90 @@
+"""A frame that a later process could not check is traced at each start, and the report says why."""
+
+import pytest
+import torch
+from restarts import needs_traces
+
+import inductor_dedup
+
+pytestmark = needs_traces
+
+OP = """
+    {setup}
+    @torch.library.triton_op("restarts::refused", mutates_args=())
+    def op(x: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(x)
+        torch.library.wrap_triton(scale)[(1,)](x, out, 16, float({gain}), BLOCK=16)
+        return out
+    model = lambda x: op(x) + 1
+"""
+REFUSED = {
+    "its backend is not plain Inductor": ("model = lambda x: x + 1", {"backend": "eager"}),
+    "it draws from Python's random": "import random\nmodel = lambda x: x + 0 * random.random()",
+    "it calls os.environ.__len__": "model = lambda x: x + len(os.environ)",
+    "it calls hidden": """
+        @torch.compiler.allow_in_graph
+        def hidden(x):
+            return x + 1
+        model = lambda x: hidden(x)
+    """,
+    "sizes is assumed constant, and gives an object": """
+        @torch.compiler.assume_constant_result
+        def sizes():
+            return [1, 2]
+        model = lambda x: x + sizes()[1]
+    """,
+    "isinstance runs code of restarted_program.Meta": """
+        class Meta(type):
+            def __instancecheck__(cls, value):
+                return True
+            __subclasscheck__ = __instancecheck__
+        class Any(metaclass=Meta):
+            pass
+        model = lambda x: x + isinstance(1, Any)
+    """,
+    "post_grad_custom_post_pass is set, and runs the program's code in the compiler": (
+        "model = lambda x: x + 1",
+        {"options": {"post_grad_custom_post_pass": lambda graph: None}},
+    ),
+    "the code of the op restarts::refused uses environ": OP.format(
+        setup="", gain="os.environ.get('GAIN', 2)"
+    ),
+    "the code of the op restarts::refused uses getattr": OP.format(
+        setup="", gain="getattr(math, 'p' + 'i')"
+    ),
+    "the code of the op restarts::refused uses time": OP.format(
+        setup="import time", gain="time.time() > 0"
+    ),
+    "its bytecode would hold a string that it has computed": """
+        WORD, SEEN = "".join(map(chr, range(65, 75))), []
+        def model(x):
+            SEEN.append(WORD.lower()) if not SEEN else None
+            return x + 1
+    """,
+    "it would hold a string that the frame has read": """
+        WORD = "".join(map(chr, range(65, 75)))
+        TABLE = {WORD: 1}
+        model = lambda x: x + TABLE[WORD]
+    """,
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_refusal(program, tmp_path, reason):
+    source, compiling = (
+        REFUSED[reason] if isinstance(REFUSED[reason], tuple) else (REFUSED[reason], {})
+    )
+    start = program(source).start(compiling=compiling)
+    assert (start.reasons("not_stored"), start.counts) == ([reason], (1, 0))
+    assert f"was not stored: {reason}." in str(start.report)
+    assert not list(tmp_path.rglob("*.trace"))
+
+
+def test_a_training_graph_waits_for_its_backward_pass(program, device):
+    compiled = torch.compile(program("model = lambda x: x.sin()").load().model)
+    result = compiled(torch.ones(4, device=device, requires_grad=True))
+    (frame,) = inductor_dedup.report().frames
+    assert (frame.stored, "backward pass" in frame.not_stored_because) == (0, True)
+    result.sum().backward()
+    (frame,) = inductor_dedup.report().frames
+    assert (frame.stored, frame.not_stored_because) == (1, None)
