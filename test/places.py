@@ -139,7 +139,7 @@ PLACES = {
     "setting of torch's": Place(
         "",
         "torch._dynamo.config.recompile_limit",
-        "patch(torch._dynamo.config, 'recompile_limit', 9)",
+        "enter(torch._dynamo.config.patch(recompile_limit=9))",
     ),
     "function of torch's": Place("", "F.silu(x)", "patch(F, 'silu', torch.cos)"),
     "function under a module": Place(

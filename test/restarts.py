@@ -4,6 +4,7 @@ Its module is imported anew, so every function, class and tensor is another obje
 is kept. `test/traces/test_processes.py` covers what this cannot: other addresses and hash seeds.
 """
 
+import contextlib
 import importlib.util
 import sys
 import textwrap
@@ -50,7 +51,7 @@ class Start:
 
 
 class Program:
-    """`source` defines `model`. It may define `reference`, which otherwise is `model` uncompiled."""
+    """`source` defines `model`. Its `reference`, if it has none, is `model` uncompiled."""
 
     def __init__(self, folder, source, device):
         self.path = folder / f"{NAME}.py"
@@ -77,12 +78,14 @@ class Program:
     def start(self, edit="", *, sizes=(16,), train=False, compiling=None, **settings):
         """`edit` runs in the module before the compile, so its file stays as it was.
 
-        It may call `patch(owner, name, value)` and `setenv(name, value)`, which are undone.
+        It may call `patch(owner, name, value)`, `setenv(name, value)` and `enter(context)`.
         """
-        with pytest.MonkeyPatch.context() as undone, torch.set_grad_enabled(train):
+        with contextlib.ExitStack() as stack, torch.set_grad_enabled(train):
+            undone = stack.enter_context(pytest.MonkeyPatch.context())
             module = self.load(**settings)
             module.patch = lambda *what: undone.setattr(*what, raising=False)
             module.setenv = undone.setenv
+            module.enter = stack.enter_context
             exec(edit, vars(module))
             compiled = torch.compile(module.model, **compiling or {})
             results = []

@@ -12,7 +12,7 @@ from typing import Any
 from ..support.forking import Lock
 
 _KEPT_FRAMES = 1024  # a program may make functions without end; the cheapest rows then go
-_UNFINISHED = "torch caches a graph for training only once its backward pass has run"
+_UNFINISHED = "torch has not cached its graph, which in training takes a backward pass"
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(\w+)_at_\d+")
 
 
@@ -78,7 +78,7 @@ class Frames:
     def left_uncompiled(self, code: CodeType, because: str) -> None:
         self.add(frame_of(code, uncompiled_because=because))
 
-    def awaiting_backward(self, code: CodeType, change: int) -> None:
+    def awaiting_cache(self, code: CodeType, change: int) -> None:
         """Note that one more, or one fewer, of a frame's traces cannot be stored yet."""
         row = frame_of(code)
         with self._lock:

@@ -179,6 +179,11 @@ def watch(patches: Patches, catch_faults: CatchFaults) -> None:
             args = (*args[:5], at_once, *args[6:])
         return original(*args, **kwargs)
 
+    def count_calls(original: Stock, graph: object) -> Any:
+        """Inductor neither compiles nor caches a graph with no ops, as is ``x + 1``'s backward."""
+        is_wanted = getattr(_Compile.try_get(), _SLOT, None) and not _inductor.triton.cudagraphs
+        return original(graph) or int(bool(is_wanted))
+
     def fits(original: Stock, condition: str, /, *args: Any, **kwargs: Any) -> Any:
         """The frame's own guards hold the entry's condition, so it only has to be the same one."""
         wanted = _wanted.get()
@@ -188,6 +193,7 @@ def watch(patches: Patches, catch_faults: CatchFaults) -> None:
     patches.wrap(backend, call_backend, "self", "gm", "example_inputs")
     backward = "torch._functorch._aot_autograd.graph_compile:_aot_stage2b_bw_compile"
     patches.wrap(backward, compile_backward, *_BACKWARD_PARAMETERS)
+    patches.wrap("torch._dynamo.utils:count_calls", count_calls, "g")
     patches.wrap(f"{_CACHE}._lookup", look_up, "key")
     patches.wrap(f"{_CACHE}.save", save, "key", "entry")
     patches.wrap(f"{_CACHE}.evaluate_guards", fits, "guard_expr")

@@ -79,7 +79,7 @@ _TOLD_BY_REPR = (  # objects from these modules are small, and Dynamo reads them
 )
 _IMMUTABLE_CLASS = 1 << 8
 _CALLED_BY_DYNAMO = ("forward", "backward", "setup_context")
-_DYNAMOS_MARKS = ("_dynamo", "_torchdynamo", "torchdynamo", "_ddp")
+_DYNAMOS_MARKS = ("_dynamo", "_torchdynamo", "torchdynamo", "_ddp", "_is_fsdp", "_fsdp")
 _NOISE = frozenset(  # Python or Dynamo writes these as it goes, or they hold an address
     {"__doc__", "__slotnames__", "__annotations__", "__annotations_cache__", "_abc_impl"}
     | {"___needs_generation_tag_patch", "___needs_mutation_patch", "_torchdynamo_wrapper_id"}
@@ -227,12 +227,18 @@ class Portraits:
     def _is_asked_for(self, name: str) -> bool:
         return name in self._names or name in _CALLED_BY_DYNAMO or name.startswith(_DYNAMOS_MARKS)
 
+    def _of_interest(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that the trace may have asked an object for. Any that it got has a source too."""
+        self.members.update(attributes)
+        wanted = (name for name in attributes if self._is_asked_for(name) or name[-2:] == "__")
+        return {name: attributes[name] for name in wanted if name not in _NOISE}
+
     def _function(self, function: types.FunctionType, look: Look, todo: Todo) -> object:
         parts = {
             "code": function.__code__,
             "defaults": function.__defaults__,
             "keyword defaults": function.__kwdefaults__,
-            **{key: each for key, each in vars(function).items() if key not in _NOISE},
+            **self._of_interest(vars(function)),
         }
         self.members.update(function.__code__.co_varnames)
         if "__annotations__" in self._names:
@@ -339,9 +345,9 @@ class Portraits:
 
     def _own_attributes(self, value: object, look: Look, todo: Todo) -> object:
         attributes = attributes_of(value)
-        self.members.update(attributes)
         if look < Look.WHOLE:
-            return [name for name in attributes if name not in _NOISE]
+            return list(self._of_interest(attributes))
+        self.members.update(attributes)
         attributes = {name: each for name, each in attributes.items() if name not in _NOISE}
         return _parts({**attributes, **dict(_slots(value))}, todo)
 

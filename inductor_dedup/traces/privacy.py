@@ -18,12 +18,12 @@ class Privacy:
     def __init__(self, asked: Questioning) -> None:
         self._asked = asked
         read = map(os.fsdecode, asked.strings_read | asked.keys)
-        self._private = [
-            text for text in read if len(text) >= _SHORTEST_SECRET and not self._is_public(text)
-        ]
+        self._private = [text for text in read if not self._is_public(text)]
 
     def _is_public(self, text: str) -> bool:
         asked = self._asked
+        if len(text) < _SHORTEST_SECRET:
+            return True
         if text in asked.literals or text in asked.reader.portraits.members:
             return True
         if text in asked.keys and text.isidentifier():  # as those of `**kwargs`

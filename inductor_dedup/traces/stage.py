@@ -163,11 +163,11 @@ class Traces:
         if kept.graph is None or kept.graph.is_cached:
             self._store(code, frame.shelf, kept)
         else:
-            self._context.ledger.frames.awaiting_backward(code, +1)
+            self._context.ledger.frames.awaiting_cache(code, +1)
             kept.graph.when_cached = functools.partial(self._store_late, code, frame.shelf, kept)
 
     def _store_late(self, code: CodeType, shelf: Shelf, kept: Kept) -> None:
-        self._context.ledger.frames.awaiting_backward(code, -1)
+        self._context.ledger.frames.awaiting_cache(code, -1)
         self._store(code, shelf, kept)
 
     def _compare(self, frame: _Frame, fresh: dict[str, str | None] | None, why_not: str) -> None:

@@ -18,7 +18,9 @@ def check_edit(program, edit, **options):
     edited = program.start(edit, **options)
     with pytest.raises(AssertionError):
         torch.testing.assert_close(edited.results, first.results)
-    assert program.start(**options).counts == (0, first.total("compiles"))
+    again = program.start(**options)
+    assert again.reasons("traced") == []
+    assert again.counts == (0, sum(first.counts))
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -54,6 +56,7 @@ KERNELS = """
         tl.store(y + tl.arange(0, 16), helper(tl.load(x + tl.arange(0, 16))) * K + STEP)
 
     guessed = triton.heuristics({"K": lambda arguments: FACTOR})(body)
+    guessed = triton.autotune([triton.Config({})], key=[])(guessed)
     pruning = {"early_config_prune": lambda configs, *args, **kwargs: [configs[PICK]]}
     configs = [triton.Config({"K": 1}), triton.Config({"K": 9})]
     pruned = triton.autotune(configs, key=[], prune_configs_by=pruning)(body)
@@ -153,7 +156,9 @@ def test_a_change_of_torchs_state(program, change, undo):
         assert restarted.start(change).results[0][0][0] != first.results[0][0][0]
     finally:
         exec(undo)
-    assert restarted.start().counts == (0, 1)
+    again = restarted.start()
+    assert (again.reasons("not_stored"), again.reasons("traced")) == ([], [])
+    assert again.counts == (0, sum(first.counts))
 
 
 def test_inputs_that_come_to_share_memory(program):

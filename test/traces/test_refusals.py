@@ -19,7 +19,7 @@ OP = """
 """
 REFUSED = {
     "its backend is not plain Inductor": ("model = lambda x: x + 1", {"backend": "eager"}),
-    "it draws from Python's random": "import random\nmodel = lambda x: x + 0 * random.random()",
+    "it draws from Python's random": "import random\nmodel = lambda x: x + random.randint(1, 1)",
     "it calls os.environ.__len__": "model = lambda x: x + len(os.environ)",
     "it calls hidden": """
         @torch.compiler.allow_in_graph

@@ -41,7 +41,9 @@ PROGRAMS = {  # the source, how it is run, and its frames and graphs
     ),
     "dynamic": (ONE_GRAPH, {"sizes": (16, 24), "compiling": {"dynamic": True}}, (1, 1)),
     "sizes": (ONE_GRAPH, {"sizes": (16, 24, 40)}, (2, 2)),
-    "breaks": (BREAKS, {"train": True}, (7, 5)),
+    "breaks": (BREAKS, {"train": True}, (6, 5)),
+    "no backward ops": ("model = lambda x: x + 1", {"train": True}, (1, 1)),
+    "no ops": ("model = lambda x: x.float()", {}, (1, 1)),
     "a view": ("model = lambda x: x[1:]", {"train": True}, (1, 1)),
     "a module": (
         "torch.manual_seed(0)\nmodel = torch.nn.Sequential(torch.nn.LayerNorm(16)).to(DEVICE)",
@@ -75,8 +77,10 @@ def test_a_restart_traces_nothing(program, name):
     source, options, (frames, graphs) = PROGRAMS[name]
     restarted = program(source)
     first = restarted.start(**options)
+    assert first.reasons("not_stored") == []
     assert (first.counts, first.graphs, first.total("stored")) == ((frames, 0), graphs, frames)
     second = restarted.start(**options)
+    assert second.reasons("traced") == []
     assert (second.counts, second.graphs) == ((0, frames), 0)
     assert f"Traces: {frames} reused." in str(second.report)
     checked = restarted.start(**options, traces="verify")
@@ -171,26 +175,17 @@ def test_a_function_still_runs_as_written(program):
     assert second.reasons("uncompiled") == first.reasons("uncompiled")
 
 
-def test_a_graph_that_is_traced_after_a_reused_one_has_its_own_cache_key(program):
+def test_a_graph_that_is_traced_after_a_reused_one_has_its_own_cache_key(program, device):
     """On torch 2.11, only a launch's place in torch's table keeps these two graphs apart."""
-    restarted = program("""
-        def step(x):
-            return launch(scale, (x[None] @ x[:, None] + x)[0].float(), 1.0)
-
-        compiled_step = torch.compile(step)
-
-        def both(step, x):
-            results = []
-            for dtype in DTYPES:
-                with torch.autocast(DEVICE, dtype):
-                    results.append(step(x / 3))
-            return torch.stack(results)
-
-        model = torch.compiler.disable(functools.partial(both, compiled_step))
-        reference = functools.partial(both, step)
-    """)
-    restarted.start("DTYPES = [torch.bfloat16]")
-    assert restarted.start("DTYPES = [torch.bfloat16, torch.float16]").total("reused") == 1
+    restarted = program("model = lambda x: launch(scale, (x @ x).float().flatten(), 1.0)")
+    x = torch.linspace(-1, 1, 16, device=device).view(4, 4) / 3
+    for dtypes in ([torch.bfloat16], [torch.bfloat16, torch.float16]):
+        model = restarted.load().model
+        compiled = torch.compile(model)
+        for dtype in dtypes:
+            with torch.autocast(device, dtype):
+                torch.testing.assert_close(compiled(x), model(x))
+    assert inductor_dedup.report().frames[0].reused == 1
 
 
 def test_it_holds_no_input(program, device):
@@ -206,11 +201,8 @@ def test_it_holds_no_input(program, device):
 
 
 def test_verify_reports_a_stale_trace_and_gives_the_right_numbers(program):
-    """Code that Dynamo runs for real can change what torch does, where nothing records it."""
-    restarted = program("""
-        from torch._dynamo.comptime import comptime
-        model = lambda x: x + math.floor(1.5)
-    """)
+    """No read shows a patch of Dynamo itself."""
+    restarted = program("model = lambda x: x + math.floor(1.5)")
     restarted.start()
     folding = "torch._dynamo.variables.torch.TorchInGraphFunctionVariable"
     edit = (
