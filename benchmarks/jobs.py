@@ -1,6 +1,7 @@
 """Times whole jobs until their steps are steady, each in a new process on cores of its own.
 
-Exits 1 if a sample with the plug-in fails, or if its losses are not the uncompiled job's.
+Exits 1 if a sample with the plug-in fails, or if its losses are not the uncompiled job's, or if it
+finds a stale trace.
 """
 
 from __future__ import annotations
@@ -164,6 +165,7 @@ def row(result: dict[str, Any], results: list[dict[str, Any]], limit: float | No
         f"over {limit:.0f}" if result["over_limit"] else ""
     )
     graphs = result.get("graphs") or [0]
+    frames = result.get("report", {}).get("frames", ())
     return [
         result["job"],
         result["mode"],
@@ -175,14 +177,15 @@ def row(result: dict[str, Any], results: list[dict[str, Any]], limit: float | No
         str(graphs[-1]),
         str(graphs[-1] - graphs[:2][-1]),
         shown(loss_error(result, results), 4),
+        str(sum(frame["compiles"] for frame in frames)) if frames else "",
     ]
 
 
 def render(results: list[dict[str, Any]], limit: float | None) -> str:
     header = ["job", "mode", "first step", "start, s", "tuned, s", "step, ms", "GPU MiB", "graphs"]
-    header += ["after step 2", "loss error"]
+    header += ["after step 2", "loss error", "traces"]
     ordered = sorted(results, key=lambda r: ([*JOBS].index(r["job"]), [*MODES].index(r["mode"])))
-    return table(header, [row(result, results, limit) for result in ordered], range(2, 10))
+    return table(header, [row(result, results, limit) for result in ordered], range(2, 11))
 
 
 def is_unfit(result: dict[str, Any], results: list[dict[str, Any]]) -> bool:
@@ -190,7 +193,8 @@ def is_unfit(result: dict[str, Any], results: list[dict[str, Any]]) -> bool:
     mode = MODES[result["mode"]]
     is_judged = not mode.is_earlier and (mode.install is not None or not mode.compiled)
     is_right = (loss_error(result, results) or 0) <= LOSS_TOLERANCE
-    return is_judged and (bool(result["failure"]) or not is_right)
+    is_stale = any(f.get("stale_because") for f in result.get("report", {}).get("frames", ()))
+    return is_judged and (bool(result["failure"]) or not is_right or is_stale)
 
 
 def parse_arguments() -> argparse.Namespace:

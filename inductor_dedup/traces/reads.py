@@ -153,7 +153,10 @@ class Value(Read):
         if type(value) is not torch.Tensor and type(value) is not torch.nn.Parameter:
             return None
         mark = vars(value).get("_dynamo_static_input_type")
-        is_a_modules = type(value) is torch.nn.Parameter or "._buffers[" in self.source.name
+        is_a_modules = (
+            type(value) is torch.nn.Parameter
+            or self.source.guard_source.is_unspecialized_nn_module()
+        )
         return mark == "guarded" if is_a_modules else mark
 
     def title(self, reader: Reader) -> str:
