@@ -22,6 +22,7 @@ _frames = find("torch._dynamo.convert_frame:")
 _unique = find("torch._dynamo.bytecode_transformation:unique_id")
 _GRAPH = "__compiled_fn"
 _RESUME = "__resume_at"
+_COMPREHENSION = "__comprehension"  # with a graph break inside, from Python 3.12
 IMPORT = "__import_"
 
 
@@ -32,7 +33,7 @@ class CompiledGraph:
 
 @dataclass(frozen=True)
 class Resume:
-    """Stands for a resume function. One with a closure is given as what makes it."""
+    """Stands for a function that Dynamo has written. One with a closure is given as what makes it."""
 
     code: types.CodeType
 
@@ -49,7 +50,7 @@ def stand_in_for(name: str, value: Any) -> Any:
     """What to store for one of those globals."""
     if name.startswith(_GRAPH):
         return CompiledGraph()
-    if name.startswith(_RESUME) and isinstance(value, types.FunctionType):
+    if name.startswith((_RESUME, _COMPREHENSION)) and isinstance(value, types.FunctionType):
         is_a_maker = value.__name__ != name
         return Resume(closure_of(value)["code"] if is_a_maker else value.__code__)
     return value

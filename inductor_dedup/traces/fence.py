@@ -10,7 +10,7 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -91,10 +91,17 @@ def _settings(codes: Codes) -> str:
     return hashed(told)
 
 
+def _answer_of(get: Callable[[], object]) -> object:
+    try:
+        return get()
+    except RuntimeError:  # the old TF32 flags, once the new ones have been set
+        return "raises"
+
+
 def _torchs_state() -> dict[str, Any]:
     return {
         **unkeyed.global_state(),
-        **{name: get() for name, get in _STATE.items()},
+        **{name: _answer_of(get) for name, get in _STATE.items()},
         "guarded": _GlobalState().__getstate__(),
         "precisions": [torch._C._get_fp32_precision_getter(*each) for each in _PRECISIONS],
         "modes": [type(mode) for mode in _function_modes()],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import pickle
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 from . import bytecode, guards
@@ -12,11 +13,12 @@ from .calls import Call
 from .codes import Codes, hashed
 from .graphs import Graph, TableSize
 from .pickling import Writer
+from .portraits import Portraits
 from .privacy import Privacy
 from .questioning import Questioning
 from .reasons import CannotKeepError
 from .recording import Recording
-from .stored import Compiled, Envelope, Learner, Outcome, Skipped
+from .stored import Actions, Compiled, Envelope, Learner, Outcome, Skipped
 
 
 @dataclass
@@ -37,6 +39,21 @@ class Kept:
 def history(call: Call, learner: Learner | None) -> str:
     """What came before this call, and may be why it is left uncompiled."""
     return hashed((call.count_of_graphs, learner and learner.knowledge()))
+
+
+def _actions(strategy: Any) -> Actions:
+    return int(strategy.cur_action), int(strategy.recursive_action)
+
+
+def _marked(recording: Recording, portraits: Portraits) -> list[tuple[CodeType, Actions]]:
+    """The program's frames that tracing has told Dynamo to skip, and those that it has written."""
+    stand_ins = (bytecode.stand_in_for(*each) for each in recording.installed.items())
+    written = {id(each.code if isinstance(each, bytecode.Resume) else each) for each in stand_ins}
+    return [
+        (code, _actions(strategy))
+        for code, strategy in recording.strategies
+        if id(code) in written or portraits.number_of(code) is not None
+    ]
 
 
 def _compiled(result: Any, recording: Recording, asked: Questioning) -> Compiled:
@@ -76,9 +93,7 @@ def keep(
     made: Skipped | Compiled
     summary: dict[str, str | None] = dict.fromkeys(("graph", "bytecode", "guards", "skipping"))
     if result.guarded_code is None:
-        strategy = result.frame_exec_strategy
-        actions = int(strategy.cur_action), int(strategy.recursive_action)
-        made = Skipped(actions, result.apply_to_code, before[0])
+        made = Skipped(_actions(result.frame_exec_strategy), result.apply_to_code, before[0])
         summary["skipping"] = hashed(made)
         shapes = None
     else:
@@ -99,6 +114,7 @@ def keep(
     writer = Writer(codes, list(recording.installed), privacy.vet)
     writer.write(questions)
     writer.portraits = portraits
-    writer.write(Outcome(made, summary, lesson, kernels, table.launches - before[1].launches))
+    launches = table.launches - before[1].launches
+    writer.write(Outcome(made, summary, lesson, _marked(recording, portraits), kernels, launches))
     name = hashed((questions.answers, summary, shapes))
     return Kept(name, summary, list(recording.installed), writer.file.getvalue(), graph)

@@ -42,6 +42,18 @@ def _code(shell: bytes, names: tuple[str, ...], constants: tuple[Any, ...]) -> t
     return code.replace(co_names=names, co_consts=constants)
 
 
+def _is_dynamos_own_lambda(value: object) -> bool:
+    """Its bytecode calls one to take a NULL off Python's stack."""
+    if type(value) is not types.FunctionType or value.__name__ != "<lambda>":
+        return False
+    is_bare = not (value.__closure__ or value.__defaults__ or value.__kwdefaults__)
+    return is_bare and home_of(value) == "torch._dynamo.codegen"
+
+
+def _function(code: types.CodeType, module: types.ModuleType) -> Any:
+    return types.FunctionType(code, vars(module))
+
+
 def _op(name: str) -> Any:
     found = torch.ops
     for part in name.split("."):
@@ -98,8 +110,10 @@ class Writer(pickle.Pickler):
             fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
             return _source, (type(value), fields)
         if isinstance(value, types.CodeType):
-            shell = marshal.dumps(value.replace(co_names=(), co_consts=(), co_filename=""))
+            shell = marshal.dumps(value.replace(co_names=(), co_consts=()))
             return _code, (bytearray(shell), value.co_names, value.co_consts)
+        if _is_dynamos_own_lambda(value):
+            return _function, (value.__code__, sys.modules[str(home_of(value))])
         if isinstance(value, types.ModuleType):
             return importlib.import_module, (value.__name__,)
         if isinstance(value, _OPS):

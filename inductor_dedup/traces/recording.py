@@ -88,6 +88,7 @@ class Recording:
 
     events: list[Any] = field(default_factory=list)  # the above, and each variable, in order
     installed: dict[str, Any] = field(default_factory=dict)  # what it has put among the globals
+    strategies: list[tuple[CodeType, Any]] = field(default_factory=list)  # for other frames
     refusals: list[str] = field(default_factory=list)
     guards: Guards | None = None
     graphs: list[Graph] = field(default_factory=list)
@@ -153,6 +154,12 @@ def _install(original: Stock, owner: OutputGraph, name: str, value: object) -> A
     return original(owner, name, value)
 
 
+def _set_strategy(original: Stock, code: CodeType, strategy: object) -> Any:
+    if recording := current.get():
+        recording.strategies.append((code, strategy))
+    return original(code, strategy)
+
+
 def watch(patches: Patches) -> None:
     """Outside a recording, each hook only passes its call on."""
     patches.wrap(f"{_VARIABLES}.base:VariableTracker.__init__", _new_variable, "self")
@@ -162,6 +169,7 @@ def watch(patches: Patches) -> None:
     inlining = "torch._dynamo.symbolic_convert:InliningInstructionTranslator.__init__"
     patches.wrap(inlining, _inline, "self")
     patches.wrap(f"{_VARIABLES}.functions:invoke_and_store_as_constant", _assume, "tx", "fn")
+    patches.wrap("torch._dynamo.eval_frame:set_code_exec_strategy", _set_strategy)
     patches.wrap("torch._dynamo.pgo:update_automatic_dynamic", _size, "tx", "name")
     for path in (
         "output_graph:OutputGraph.install_global_unsafe",

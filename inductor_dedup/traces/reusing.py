@@ -21,6 +21,7 @@ _Result = find(f"{_TYPES}:ConvertFrameReturn")
 _Strategy = find(f"{_TYPES}:FrameExecStrategy")
 _Action = find(f"{_TYPES}:FrameAction")
 _GuardedCode = find(f"{_TYPES}:GuardedCode")
+_set_strategy = find("torch._dynamo.eval_frame:set_code_exec_strategy")
 _as_result = find(f"{_TYPES}:wrap_guarded_code")
 
 
@@ -66,6 +67,8 @@ class Match:
         made = self.outcome.result
         result = _skipping(made) if isinstance(made, Skipped) else self._running(made)
         self.reader.note_sizes()
+        for code, actions in self.outcome.others:
+            _set_strategy(code, _Strategy(*map(_Action, actions)))
         graphs.fill_table(self.outcome.kernels, self.outcome.launches)
         if learner and self.outcome.lesson:
             learner.learn(self.outcome.lesson)

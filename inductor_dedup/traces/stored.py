@@ -37,11 +37,15 @@ class Questions:
     answers: list[Answer]
 
 
+Actions = tuple[int, int]
+"""Whether Dynamo compiles a frame, and whether it compiles those beneath it."""
+
+
 @dataclass
 class Skipped:
     """Dynamo left the frame uncompiled."""
 
-    actions: tuple[int, int]  # for the frame, and for those beneath it
+    actions: Actions
     applies_to_code: bool
     history: str  # a hash of what came before in the process, which may have been the cause
 
@@ -61,5 +65,6 @@ class Outcome:
     result: Skipped | Compiled
     summary: dict[str, str | None]  # a hash of each part, for `verify`
     lesson: Any
+    others: list[tuple[CodeType, Actions]]  # the frames that tracing has marked
     kernels: list[Any]  # that it added to torch's table; None for one that tracing had built
     launches: int

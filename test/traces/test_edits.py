@@ -135,30 +135,29 @@ def test_the_report_names_the_value_that_changed(program):
     assert "was traced again: G['GAIN'] has changed." in str(again.report)
 
 
-@pytest.mark.parametrize(
-    ("change", "undo"),
-    [
-        (
-            "torch.backends.cuda.enable_flash_sdp(False)",
-            "torch.backends.cuda.enable_flash_sdp(True)",
-        ),
-        ("torch.set_default_dtype(torch.float64)", "torch.set_default_dtype(torch.float32)"),
-    ],
-)
-def test_a_change_of_torchs_state(program, change, undo):
+STATES = {  # each sets something to the first value, and then back to the second
+    "flag": ("cuda.enable_flash_sdp({})", False, True),
+    "dtype": ("torch.set_default_dtype({})", torch.float64, torch.float32),
+    "TF32": ("cuda.matmul.fp32_precision = {!r}", "tf32", "none"),
+}
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_a_change_of_torchs_state(program, state):
     restarted = program("""
+        cuda = torch.backends.cuda
+
         def model(x):
             bits = torch.finfo(torch.get_default_dtype()).bits
-            return x.float() + torch.backends.cuda.flash_sdp_enabled() + bits
+            return x + int(cuda.flash_sdp_enabled()) + bits + len(cuda.matmul.fp32_precision)
     """)
+    setting, changed, usual = STATES[state]
     try:
         first = restarted.start()
-        assert restarted.start(change).results[0][0][0] != first.results[0][0][0]
+        assert restarted.start(setting.format(changed)).counts[1] == 0
     finally:
-        exec(undo)
-    again = restarted.start()
-    assert (again.reasons("not_stored"), again.reasons("traced")) == ([], [])
-    assert again.counts == (0, sum(first.counts))
+        exec(setting.format(usual), vars(restarted.module))
+    assert restarted.start().counts == (0, sum(first.counts))
 
 
 def test_inputs_that_come_to_share_memory(program):

@@ -88,6 +88,18 @@ def test_a_restart_traces_nothing(program, name):
     assert checked.reasons("stale") == []
 
 
+def test_a_graph_break_inside_a_comprehension(program):
+    """From Python 3.12 it is no frame of its own, and Dynamo writes a function for it."""
+    restarted = program("""
+        def model(x):
+            y = x.cos()
+            return torch.stack([torch._dynamo.graph_break() or y * k for k in (1, 2)]).sin()
+    """)
+    first = restarted.start()
+    assert restarted.start().counts == (0, first.total("compiles"))
+    assert restarted.start(traces="verify").reasons("stale") == []
+
+
 def test_by_default_nothing_is_stored_or_reused(program, tmp_path):
     restarted = program(ONE_GRAPH)
     restarted.start(traces="fresh")
