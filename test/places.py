@@ -120,6 +120,49 @@ PLACES = {
     "dtype": Place("TYPE = torch.float16", "torch.finfo(TYPE).bits", "TYPE = torch.float32"),
     "constant of Python's": Place("", "math.pi", "patch(math, 'pi', 3.0)"),
     "absent from a module": Place("", "hasattr(math, 'extra')", "patch(math, 'extra', 1)"),
+    "caught absence": Place(
+        "def tried():\n    try: return math.extra\n    except AttributeError: return 1",
+        "tried()",
+        "patch(math, 'extra', 2)",
+    ),
+    "unset slot": Place(
+        _class("Slotted", "__slots__ = ('a',)")
+        + "SLOTTED = Slotted()\ndef slot():\n    try: return SLOTTED.a\n"
+        "    except AttributeError: return 1",
+        "slot()",
+        "SLOTTED.a = 2",
+    ),
+    "all attributes": Place(
+        "SPACE = types.SimpleNamespace(a=1)", "len(vars(SPACE))", "SPACE.b = 1"
+    ),
+    "order of a set": Place("NUMBERS = set([0, 8])", "list(NUMBERS)[0]", "NUMBERS = set([8, 0])"),
+    "name of a class": Place(
+        _class("Named", "pass"), "len(Named.__name__)", "Named.__name__ = 'Renamed'"
+    ),
+    "subscripted class": Place(
+        "ITEMS = {'a': 1}\n"
+        + _class("Index", "def __class_getitem__(cls, key): return ITEMS[key]"),
+        "Index['a']",
+        "ITEMS['a'] = 2",
+    ),
+    "text of an enum": Place(
+        "TEXT = 'a'\n"
+        + _class("Shown", "A = 1", "def __str__(self): return TEXT", base="enum.Enum"),
+        "len(f'{Shown.A}')",
+        "TEXT = 'abc'",
+    ),
+    "metaclass": Place(
+        "VERDICT = False\n"
+        + _class(
+            "Judge",
+            "def __instancecheck__(cls, value): return VERDICT",
+            "__subclasscheck__ = __instancecheck__",
+            base="type",
+        )
+        + _class("Judged", "pass", base="metaclass=Judge"),
+        "isinstance(1, Judged)",
+        "VERDICT = True",
+    ),
     "builtin": Place("", "abs(-1)", "abs = operator.pos"),
     "variable": Place("", "int(os.environ.get('PLACE', 1))", "setenv('PLACE', '2')"),
     "computed variable": Place(

@@ -7,8 +7,9 @@ the same read. If all are, it would have made the same trace.
 
 - ``recording`` watches Dynamo read. ``reads`` repeats each read, and ``portraits`` describes what
   it finds in terms that hold in any process.
+- ``folding`` watches what Dynamo computes for real, from live objects.
 - ``fence`` covers what Dynamo takes from torch's own state, and from the machine.
-- ``ops`` covers the code that runs for real during a compile.
+- ``real_code`` covers the user's code that runs for real during a compile.
 - ``guards`` has torch build all of its guards again, on the live frame.
 - ``bytecode`` and ``graphs`` bring back what the frame runs.
 - ``keeping`` makes a trace that can be stored, or says why there is none. ``reusing`` tries one.

@@ -5,14 +5,24 @@ from __future__ import annotations
 import contextlib
 import dis
 import re
+import sys
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    MutableSequence,
+    MutableSet,
+)
 from dataclasses import dataclass
 from typing import Any
 
 from ..support.origins import closure_of
 from ..support.patching import find
 from .codes import Codes, hashed, without_addresses
+from .portraits import Portraits, attributes_of
 from .reasons import CannotKeepError
 
 _Output = find("torch._dynamo.output_graph:OutputGraph")
@@ -33,7 +43,7 @@ class CompiledGraph:
 
 @dataclass(frozen=True)
 class Resume:
-    """Stands for a function that Dynamo has written. One with a closure is given as what makes it."""
+    """Stands for a function that Dynamo has written, or with a closure for what makes it."""
 
     code: types.CodeType
 
@@ -56,11 +66,28 @@ def stand_in_for(name: str, value: Any) -> Any:
     return value
 
 
-def check_globals(code: types.CodeType, known: Collection[str]) -> None:
-    """Dynamo has other ways of adding a global, which a later process would lack."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL" and instruction.argval not in known:
-            raise CannotKeepError(f"its bytecode needs the global {instruction.argval} of Dynamo's")
+def globals_loaded_by(code: types.CodeType) -> list[str]:
+    instructions = dis.get_instructions(code)
+    return list(dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"))
+
+
+def check_constants(code: types.CodeType, portraits: Portraits) -> None:
+    """Dynamo puts live objects among them. A copy of one that can change would not do."""
+    constants = list(code.co_consts)
+    for each in constants:  # which grows
+        if isinstance(each, (tuple, frozenset)):
+            constants += each
+        elif isinstance(each, (MutableMapping, MutableSequence, MutableSet)):
+            is_found_again = portraits.number_of(each) is not None or module_with(each)
+            if not is_found_again:
+                raise CannotKeepError(f"its bytecode holds a {type(each).__name__}")
+
+
+def module_with(scope: object) -> types.ModuleType | None:
+    """The module whose globals these are, if they are any module's."""
+    name = scope.get("__name__") if type(scope) is dict else None
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    return module if module is not None and attributes_of(module) is scope else None
 
 
 def renamed(name: str) -> str:
@@ -77,8 +104,8 @@ def neutraliser(names: Collection[str]) -> Callable[[str], str]:
 def digest(code: types.CodeType, installed: Mapping[str, Any], codes: Codes) -> str:
     """For ``verify``: what the bytecode does."""
     resumes = [getattr(each, "code", each) for name, each in installed.items() if _RESUME in name]
-    constants = [codes.name_constant(each) for each in (*code.co_consts, *resumes)]
-    text = without_addresses(repr((code.co_code, code.co_names, constants)))
+    steps = [(each.opcode, codes.name_constant(each.argval)) for each in dis.get_instructions(code)]
+    text = without_addresses(repr((steps, list(map(codes.name_constant, resumes)))))
     return hashed(neutraliser(installed)(text))
 
 

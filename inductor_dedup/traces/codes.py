@@ -109,4 +109,6 @@ class Codes:
     def name_constant(self, constant: object) -> object:
         if isinstance(constant, CodeType):
             return self.name_of(constant)
+        if isinstance(constant, (dict, list)):  # a live object, which only Dynamo's bytecode has
+            return type(constant).__name__
         return sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)

@@ -10,6 +10,7 @@ import functools
 import itertools
 import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -149,6 +150,7 @@ def key(call: Call, codes: Codes, context: Context, plug_in: str) -> str:
         plug_in=(plug_in, sorted(context.active)),
         our_settings={name: ours[name] for name in ours if name not in _NOT_IN_A_RESULT},
         python=(sys.version, sys.flags.optimize),
+        fatal_warnings=[repr(each) for each in warnings.filters if each[0] == "error"],
         torch=_torch_key().hex(),
         system=_system(),
         packages=_packages(),

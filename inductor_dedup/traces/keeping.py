@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import pickle
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 from . import bytecode, guards
@@ -56,7 +56,7 @@ def _marked(recording: Recording, portraits: Portraits) -> list[tuple[CodeType, 
     ]
 
 
-def _compiled(result: Any, recording: Recording, asked: Questioning) -> Compiled:
+def _compiled(result: Any, recording: Recording, asked: Questioning, loaded: set[str]) -> Compiled:
     code = result.guarded_code.code
     if recording.guards is None:
         raise CannotKeepError("its guards were not seen")
@@ -67,7 +67,9 @@ def _compiled(result: Any, recording: Recording, asked: Questioning) -> Compiled
         if name in needed
     }
     known = (installed, recording.guards.imports, asked.code_names, vars(builtins))
-    bytecode.check_globals(code, {name for names in known for name in names} - asked.assumed)
+    for name in sorted(loaded.difference(*known) | (loaded & asked.assumed)):
+        raise CannotKeepError(f"its bytecode needs the global {name}, which Dynamo has added")
+    bytecode.check_constants(code, asked.reader.portraits)
     if bytecode.CompiledGraph() not in installed.values():
         return Compiled(code, installed, recording.guards, None)
     if obstacle := recording.graphs[-1].obstacle:
@@ -87,7 +89,10 @@ def keep(
     for reason in recording.refusals:
         raise CannotKeepError(reason)
     asked = Questioning(call, codes, recording)
-    questions = asked.questions()
+    loaded = bytecode.globals_loaded_by(result.guarded_code.code) if result.guarded_code else []
+    theirs = (name for name in loaded if not name.startswith("__"))
+    modules = [name for name in theirs if isinstance(call.globals.get(name), ModuleType)]
+    questions = asked.questions(modules)
     privacy = Privacy(asked)
     graph = None
     made: Skipped | Compiled
@@ -97,8 +102,7 @@ def keep(
         summary["skipping"] = hashed(made)
         shapes = None
     else:
-        made = _compiled(result, recording, asked)
-        privacy.vet_bytecode(made.code)
+        made = _compiled(result, recording, asked, set(loaded) - set(modules))
         graph = recording.graphs[-1] if made.key else None
         manager = result.guarded_code.guard_manager
         summary["graph"] = graph.digest if graph else None
@@ -111,7 +115,14 @@ def keep(
     kernels = [
         each if portraits.number_of(each) else None for each in before[1].kernels_until(table)
     ]
-    writer = Writer(codes, list(recording.installed), privacy.vet)
+
+    def vet(value: str | bytes | int) -> None:
+        if not isinstance(value, int):
+            privacy.vet(value)
+        elif value in recording.addresses:
+            raise CannotKeepError("it would hold an object's address")
+
+    writer = Writer(codes, list(recording.installed), vet)
     writer.write(questions)
     writer.portraits = portraits
     launches = table.launches - before[1].launches

@@ -21,6 +21,7 @@ import torch
 
 from ..support.origins import is_users
 from ..support.patching import find
+from .bytecode import module_with
 from .codes import Codes, make_resume_function, nested_in
 from .portraits import PLAIN, Portraits, home_of
 from .reasons import CannotKeepError, ChangedError
@@ -65,7 +66,7 @@ class Writer(pickle.Pickler):
     """``dump`` the questions, then set ``portraits`` and ``dump`` the outcome."""
 
     def __init__(self, codes: Codes, made_up: Sequence[str], vet: Callable[[Any], None]) -> None:
-        """``vet`` is given each string, and raises if it must not be stored."""
+        """``vet`` is given each string and integer, and raises if it must not be stored."""
         self.file = io.BytesIO()
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
         self.portraits: Portraits | None = None
@@ -78,10 +79,12 @@ class Writer(pickle.Pickler):
         kind = type(value)
         if kind is str and value in self._made_up:
             return "name", self._made_up[value]
-        if kind is str or kind is bytes:
+        if kind in (str, bytes, int):
             self._vet(value)
         if kind in PLAIN or kind is tuple or self.portraits is None:
             return None
+        if module := module_with(value):
+            return "globals of", module.__name__
         if kind is types.CodeType:
             return self._place_of(value, self.portraits)
         number = self.portraits.number_of(value)
@@ -142,6 +145,8 @@ class Loader(pickle.Unpickler):
         kind, *rest = place
         if kind == "name":
             return self._made_up[rest[0]]
+        if kind == "globals of":
+            return vars(importlib.import_module(rest[0]))
         if kind == "resume":
             return make_resume_function(*rest[0])
         found = self.objects[rest[0]]

@@ -53,6 +53,7 @@ _BUILT_IN = (
 _OPS = (find("torch._ops:OperatorBase"), find("torch._ops:OpOverloadPacket"))
 _CustomOp = find("torch._library.custom_ops:CustomOpDef")
 _ProcessGroup = getattr(torch.distributed, "ProcessGroup", ())
+_ENVIRONMENT = vars(os.environ)["_data"]
 _PYTREE_NODES = find("torch.utils._pytree:SUPPORTED_NODES")
 _all_rules = find("torch._dynamo.trace_rules:get_torch_obj_rule_map")
 _rule_for_calling = find("torch._dynamo.trace_rules:lookup_callable")
@@ -79,11 +80,18 @@ _TOLD_BY_REPR = (  # objects from these modules are small, and Dynamo reads them
 )
 _IMMUTABLE_CLASS = 1 << 8
 _CALLED_BY_DYNAMO = ("forward", "backward", "setup_context")
+_BEHIND_A_VIEW = ("_base", "storage", "untyped_storage", "_typed_storage")
 _DYNAMOS_MARKS = ("_dynamo", "_torchdynamo", "torchdynamo", "_ddp", "_is_fsdp", "_fsdp")
 _NOISE = frozenset(  # Python or Dynamo writes these as it goes, or they hold an address
     {"__doc__", "__slotnames__", "__annotations__", "__annotations_cache__", "_abc_impl"}
     | {"___needs_generation_tag_patch", "___needs_mutation_patch", "_torchdynamo_wrapper_id"}
-    | {"_dynamo_static_input_type", "__firstlineno__", "__dict__", "__weakref__"}
+    | {
+        "_dynamo_static_input_type",
+        "__dynamo_disable",
+        "__firstlineno__",
+        "__dict__",
+        "__weakref__",
+    }
 )
 
 Todo = list[tuple[Any, Look]]
@@ -125,7 +133,7 @@ def _is_a_registry(value: dict[Any, Any]) -> bool:
     is_a_namespace = dict.__contains__(value, "__builtins__") or dict.__contains__(
         value, "__spec__"
     )
-    return is_a_namespace or value is sys.modules or value is os.environ._data  # type: ignore[attr-defined]
+    return is_a_namespace or value is sys.modules or value is _ENVIRONMENT
 
 
 class Portraits:
@@ -134,7 +142,7 @@ class Portraits:
     def __init__(self, codes: Codes, names: frozenset[str]) -> None:
         """``names`` are those of the attributes that the trace may have asked for."""
         self.objects: list[Any] = []  # by number
-        self.members: set[str] = set()  # the names of all attributes and parameters met
+        self.members: set[str] = set()  # the names of the classes, attributes and parameters
         self.keys: set[str] = set()  # and the keys of all dicts
         self._codes = codes
         self._names = names
@@ -207,16 +215,16 @@ class Portraits:
 
     def _class(self, kind: type, look: Look, todo: Todo) -> object:
         """Dynamo takes a class to be fixed, and reads many of its members without a guard."""
-        order, flags, name = (type.__getattribute__(kind, each) for each in _OF_A_CLASS)
+        order, flags, *name = (type.__getattribute__(kind, each) for each in _OF_A_CLASS)
         members = type.__getattribute__(kind, "__dict__")
-        self.members.update(members)
+        self.members.update(members, name, [type.__repr__(kind)])
         if flags & _IMMUTABLE_CLASS:
             return home_of(kind), name
         todo += ((base, Look.KIND) for base in order[1:])
         is_theirs = is_users(home_of(kind))
         told = {}
         for key, member in list(members.items()):
-            if key in _NOISE:
+            if key in _NOISE and not (key == "__doc__" and key in self._names):
                 continue
             is_special = key[:1] == "_" == key[-1:] or type(member) in PLAIN
             if self._is_asked_for(key) or (is_special if is_theirs else is_users(home_of(member))):
@@ -227,26 +235,23 @@ class Portraits:
     def _is_asked_for(self, name: str) -> bool:
         return name in self._names or name in _CALLED_BY_DYNAMO or name.startswith(_DYNAMOS_MARKS)
 
-    def _of_interest(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that the trace may have asked an object for. Any that it got has a source too."""
-        self.members.update(attributes)
-        wanted = (name for name in attributes if self._is_asked_for(name) or name[-2:] == "__")
-        return {name: attributes[name] for name in wanted if name not in _NOISE}
-
     def _function(self, function: types.FunctionType, look: Look, todo: Todo) -> object:
+        attributes = {name: each for name, each in vars(function).items() if name not in _NOISE}
         parts = {
             "code": function.__code__,
             "defaults": function.__defaults__,
             "keyword defaults": function.__kwdefaults__,
-            **self._of_interest(vars(function)),
+            **{
+                k: each for k, each in attributes.items() if self._is_asked_for(k) or k[-2:] == "__"
+            },
         }
-        self.members.update(function.__code__.co_varnames)
+        self.members.update(attributes, function.__code__.co_varnames)
         if "__annotations__" in self._names:
             parts["annotations"] = function.__annotations__
         closure = _parts(closure_of(function), todo) if look >= Look.DEEP else None
         home = home_of(function)
         is_at_home = attributes_of(sys.modules.get(str(home))) is function.__globals__
-        names = function.__name__, function.__qualname__, function.__module__
+        names = function.__name__, function.__qualname__, function.__module__, list(attributes)
         return home, is_at_home, names, _rules(function), closure, _parts(parts, todo)
 
     def _module(self, module: types.ModuleType, look: Look, todo: Todo) -> object:
@@ -270,6 +275,8 @@ class Portraits:
             storage = self._storages.setdefault(storage_of(tensor), len(self._storages))
             told += [storage, tensor.dim(), tensor.storage_offset(), tensor.data_ptr() % 16]
             told += [tensor.shape, tensor.stride()] if look is Look.WHOLE else []
+            if not self._names.isdisjoint(_BEHIND_A_VIEW):
+                told += [tensor.untyped_storage().nbytes(), getattr(tensor._base, "shape", None)]
         return told
 
     def _enum_member(self, member: enum.Enum, look: Look, todo: Todo) -> object:
@@ -280,7 +287,7 @@ class Portraits:
         if mapping is _PYTREE_NODES:  # torch adds its own classes as it imports them
             return sorted(_in_any_order(kind) for kind in mapping if is_users(home_of(kind)))
         if is_dict and _is_a_registry(mapping):
-            return None
+            return None if mapping is _ENVIRONMENT else sorted(self._names & mapping.keys())
         kind: Any = (
             collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
         )
@@ -344,15 +351,17 @@ class Portraits:
         return self._own_attributes(value, look, todo)
 
     def _own_attributes(self, value: object, look: Look, todo: Todo) -> object:
-        attributes = attributes_of(value)
-        if look < Look.WHOLE:
-            return list(self._of_interest(attributes))
+        own = (*attributes_of(value).items(), *_slots(value))
+        attributes = {
+            _in_any_order(name) if type(name) is not str else name: each
+            for name, each in own
+            if name not in _NOISE
+        }
         self.members.update(attributes)
-        attributes = {name: each for name, each in attributes.items() if name not in _NOISE}
-        return _parts({**attributes, **dict(_slots(value))}, todo)
+        return list(attributes) if look < Look.WHOLE else _parts(attributes, todo)
 
 
-_OF_A_CLASS = ("__mro__", "__flags__", "__qualname__")
+_OF_A_CLASS = ("__mro__", "__flags__", "__qualname__", "__name__")
 _SMALL = (types.GenericAlias, types.UnionType, torch.finfo, torch.iinfo, torch._C.DispatchKeySet)
 
 

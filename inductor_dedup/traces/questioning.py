@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -12,13 +13,26 @@ from triton.runtime.jit import JITCallable, KernelInterface
 
 from ..support.origins import is_users
 from ..support.patching import find
-from . import bytecode, reads
+from . import bytecode, folding, reads
 from .calls import Call
 from .codes import Codes, nested_in
 from .portraits import PLAIN, Look, attributes_of, home_of
 from .reads import Read, Reader, Recipe
 from .reasons import CannotKeepError
-from .recording import Built, Called, Guarded, Inlined, LookedUp, Probed, Recording, Sized
+from .recording import (
+    Built,
+    Called,
+    GoneThrough,
+    Guarded,
+    Imported,
+    Inlined,
+    LookedUp,
+    Probed,
+    Recording,
+    Shown,
+    Sized,
+    Unbound,
+)
 from .stored import Questions
 
 _VARIABLES = "torch._dynamo.variables"
@@ -32,7 +46,7 @@ _HOLDING_NOTHING = (
 )
 _NEW = tuple(find(f"{_VARIABLES}.base:{kind}MutationNew") for kind in ("Attribute", "Value"))
 _is_unguarded = find("torch._dynamo.source:is_from_skip_guard_source")
-_Key = find("torch._dynamo.source:ConstDictKeySource")
+_Global = find("torch._dynamo.source:GlobalSource")
 _Chained = find("torch._guards:ChainedSource")
 _DYNAMOS_OWN = tuple(  # sources of what the trace itself has made, or of no value
     find(f"torch._dynamo.source:{name}Source")
@@ -42,6 +56,8 @@ _DYNAMOS_OWN = tuple(  # sources of what the trace itself has made, or of no val
     )
 )
 _CODE = (type, types.FunctionType, types.MethodType, types.ModuleType, JITCallable, KernelInterface)
+_MAY_NAME_SOMETHING = re.compile(r"^[\w.]+$|\{\w*[.\[]")  # the second is a field of `format`
+_WORD = re.compile(r"\w+")
 _ABSENT = object()
 
 
@@ -98,12 +114,14 @@ class Questioning:
         self.literals.update(
             name for code in traced for name in (*code.co_varnames, *code.co_freevars)
         )
+        self.literals.update(code.co_name for code in traced)
+        self.literals.update(getattr(code, "co_qualname", "") for code in traced)
         constants = (each.value for each in events if _is_a(each, _Constant))
         self.strings = {each for each in constants if type(each) in (str, bytes)}
         self.strings_read: set[Any] = set()
-        self.keys: set[Any] = set()  # the strings that were read by going through a dict
         self.assumed: set[str] = set()  # Dynamo may keep each one's result in a global of its name
-        self._public = self.code_names | {each for each in self.literals if each.isidentifier()}
+        words = (text for text in self.literals if _MAY_NAME_SOMETHING.search(text))
+        self._public = self.code_names | {w for text in words for w in (text, *_WORD.findall(text))}
         self._computed = {each for each in self.strings if type(each) is str} - self._public
         self.reader = Reader(call, codes, frozenset(self._public | self._computed), {})
         self._answers: dict[Read, str] = {}
@@ -111,16 +129,21 @@ class Questioning:
         self._sources: dict[str, Any] = {}
         self._unnamed: dict[int, Any] = {}  # objects that Dynamo has used without a source
 
-    def questions(self) -> Questions:
-        """Raises ``CannotKeepError``."""
+    def questions(self, modules: list[str]) -> Questions:
+        """``modules`` are the program's globals that Dynamo's bytecode takes to be those modules.
+
+        Raises ``CannotKeepError``.
+        """
         self._ask(reads.File(str(self._call.globals.get("__name__"))))
         self._ask(reads.Frame())
         for event in self._recording.events:
             self._follow(event)
+        for name in modules:
+            self._read(_Global(name), Look.SURFACE)
         self._find_the_unnamed()
         for name in (name for graph in self._recording.graphs for name in graph.ops):
             self._ask(reads.Op(name))
-        self._ask(reads.Kinship())
+        self._ask(reads.Classes())
         # A computed string that names no attribute may be private, and is of no use.
         names = frozenset(self._public | (self._computed & self.reader.portraits.members))
         return Questions(names, dict(self._added()), [*self._answers], [*self._answers.values()])
@@ -147,6 +170,16 @@ class Questioning:
             self._read(event.source, event.look)
         elif kind is Probed:
             self._read(event.source, Look.KIND)
+        elif kind is Unbound:
+            self._ask(reads.Global(*event))
+        elif kind is Imported:
+            self._ask(reads.Import(*event))
+        elif kind is GoneThrough:
+            self._gone_through(event.source)
+        elif kind is Shown:
+            folding.check_shown(event.operands)
+        elif kind in folding.REFUSED_VARIABLES:
+            raise CannotKeepError(folding.REFUSED_VARIABLES[kind])
         elif kind is Inlined:
             self._ask(reads.File(str(event.module)))
         elif kind is LookedUp:
@@ -163,8 +196,9 @@ class Questioning:
                 self._object(event.source, held)
 
     def _built(self, event: Built) -> None:
-        if event.value is torch.seed:
-            raise CannotKeepError("it calls torch.seed")
+        is_in_python = _is_unguarded(event.source)  # its own modules only bound their loops so
+        if any(event.value is each for each in folding.OF_THIS_PROCESS) and not is_in_python:
+            raise CannotKeepError(f"it calls {event.value.__name__}()")
         if type(event.value) not in PLAIN:
             self._object(event.source, event.value)
         elif _is_a(event.variable, _Constant) or _is_unguarded(event.source):
@@ -176,7 +210,7 @@ class Questioning:
         if _leads_to_a_value(source):
             found = self._read(source, Look.DEEP)
             if type(value) in (str, bytes):
-                (self.keys if isinstance(source, _Key) else self.strings_read).add(value)
+                self.strings_read.add(value)
             if repr(found) != repr(value):
                 raise CannotKeepError(f"{source.name} does not hold what Dynamo found there")
 
@@ -190,11 +224,20 @@ class Questioning:
         elif found is _ABSENT or value is not type(found):
             self._unnamed[id(value)] = value
 
+    def _gone_through(self, source: Any) -> None:
+        if getattr(source, "member", None) == "__self__":  # as in `keyword.iskeyword`
+            method = self._read(source.base, Look.SURFACE)
+            if type(method) is types.BuiltinMethodType and method.__name__ == "__contains__":
+                return
+        if self._read(source, Look.SURFACE) is not _ABSENT:
+            self._ask(reads.Order(source))
+
     def _looked_up(self, name: Any) -> None:
         if _is_a(name, _Lazy) and name.is_realized():
             name = name.unwrap()
         if not _is_a(name, _Constant) or type(name.value) is not str:
             raise CannotKeepError("it reads an environment variable whose name is not a string")
+        self.literals.add(name.value)  # a variable's name is not private
         self._ask(reads.Variable(name.value))
 
     def _called(self, event: Called) -> None:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import abc
-import builtins
 import copy
+import enum
 import functools
 import importlib
 import os
 import sys
 import types
-from collections.abc import Callable, Mapping
+import typing
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,17 +19,17 @@ import torch
 
 from ..support.origins import is_users
 from ..support.patching import find
-from . import ops
+from . import real_code
 from .calls import Call
 from .codes import Codes, hashed
 from .portraits import PLAIN, Look, Portraits, attributes_of, home_of
-from .reasons import CannotKeepError
 
 _guard_helpers = find("torch._dynamo.guards:_get_closure_vars")
 _preserving_state = find("torch._dynamo.convert_frame:preserve_global_state")
 _sizes_seen = find("torch._dynamo.pgo:get_code_state")
 _SizesEntry = find("torch._dynamo.pgo:FrameStateSizeEntry")
 _sizes_of = find("torch._dynamo.variables.builder:record_automatic_dynamic")
+_abstract_state = find("_abc:_get_dump")
 _dynamo = find("torch._dynamo:config")
 find("torch._guards:Source.get_value")  # torch 2.11 and later
 
@@ -72,7 +73,7 @@ class Reader:
         self.codes = codes
         self.portraits = Portraits(codes, names)
         self.globals = _Globals(self, added)
-        self.classes: dict[int, type] = {}  # that were read by themselves, as `isinstance` needs
+        self.classes: dict[int, type] = {}  # that were read by themselves
         self.sizes: dict[
             tuple[Any, str], Any
         ] = {}  # for automatic dynamic shapes, with this call's
@@ -92,6 +93,15 @@ class Reader:
     def found_at(self, source: Any, otherwise: object) -> Any:
         """What a source that has been read has led to."""
         return self._values.get(source, otherwise)
+
+    def note_classes(self, value: object) -> None:
+        """A value has been read by itself. Dynamo may test against a class in it, or call one."""
+        values: list[Any] = [type(value) if isinstance(type(value), enum.EnumMeta) else value]
+        for each in values:  # which grows
+            if issubclass(type(each), type):
+                self.classes[id(each)] = each
+            elif home_of(each) in ("typing", "types"):  # as `Mapping[str, int] | None`
+                values += (*filter(None, [typing.get_origin(each)]), *typing.get_args(each))
 
     def note_sizes(self) -> None:
         """Tell Dynamo of this call's sizes, as tracing it would have."""
@@ -143,8 +153,7 @@ class Value(Read):
             value = reader.value_at(self.source)
         except Exception as error:  # as when a guard says that an attribute is absent
             return "raises", type(error).__name__
-        if issubclass(type(value), type):
-            reader.classes[id(value)] = value
+        reader.note_classes(value)
         with torch._C.DisableTorchFunction():
             return reader.portraits.of(value, self.look), self._stays_at_its_address(value)
 
@@ -171,6 +180,7 @@ class Constant(Read):
 
     def ask(self, reader: Reader) -> object:
         value = reader.portraits.objects[self.number]
+        reader.note_classes(value)
         with torch._C.DisableTorchFunction():
             return reader.portraits.of(value, Look.WHOLE)
 
@@ -186,17 +196,67 @@ def name_of(value: object) -> str:
 
 @dataclass(frozen=True)
 class File(Read):
-    """A module whose code was traced: its text, and the builtins that its globals hide."""
+    """The text of a module whose code was traced."""
 
     module: str
 
     def ask(self, reader: Reader) -> object:
-        scope = attributes_of(sys.modules.get(self.module))
-        hidden = sorted(name for name in scope.keys() & vars(builtins).keys() if name[0] != "_")
-        return hidden, reader.codes.file_of(self.module).digest
+        return reader.codes.file_of(self.module).digest
 
     def title(self, reader: Reader) -> str:
         return f"the source of {self.module}"
+
+
+@dataclass(frozen=True)
+class Global(Read):
+    """Whether there is a global of some name, such as would hide a builtin."""
+
+    module: str | None  # None for the frame's own
+    name: str
+
+    def ask(self, reader: Reader) -> object:
+        if self.module is None:
+            return self.name in reader.call.globals
+        return self.name in attributes_of(sys.modules.get(self.module))
+
+    def title(self, reader: Reader) -> str:
+        return f"the global {self.name}"
+
+
+@dataclass(frozen=True)
+class Import(Read):
+    """An import statement, which Dynamo runs for real. So does this."""
+
+    module: str
+    names: tuple[str, ...] | None
+    level: int
+    package: str | None
+
+    def ask(self, reader: Reader) -> object:
+        scope = {"__package__": self.package}
+        try:
+            _preserving_state(__import__)(self.module, scope, None, self.names or (), self.level)
+        except Exception as error:
+            return "raises", type(error).__name__
+        return None
+
+    def title(self, reader: Reader) -> str:
+        return f"the import of {self.module}"
+
+
+@dataclass(frozen=True)
+class Order(Read):
+    """The order of a set, which Python chooses anew in each process."""
+
+    source: Any
+
+    def ask(self, reader: Reader) -> object:
+        found = reader.found_at(self.source, ())
+        is_a_set = isinstance(found, (set, frozenset))
+        return is_a_set and reader.portraits.of(tuple(found), Look.DEEP)
+
+    def title(self, reader: Reader) -> str:
+        return f"the order of the set {self.source.name}"
 
 
 @dataclass(frozen=True)
@@ -287,25 +347,31 @@ class Op(Read):
     name: str
 
     def ask(self, reader: Reader) -> object:
-        return ops.describe_op(self.name, reader.portraits)
+        return real_code.describe_op(self.name, reader.portraits)
 
     def title(self, reader: Reader) -> str:
         return f"the op {self.name}"
 
 
+def _registered_with(abstract: type) -> Iterator[type]:
+    kinds = [abstract]
+    for kind in kinds:  # which grows
+        kinds += type.__subclasses__(kind)
+        yield from filter(None, (each() for each in _abstract_state(kind)[0]))
+
+
 @dataclass(frozen=True)
-class Kinship(Read):
-    """Which classes count as which abstract ones. ``register`` changes that from outside both."""
+class Classes(Read):
+    """What the classes that were read do for real, and what ``register`` has made of them."""
 
     def ask(self, reader: Reader) -> object:
-        for kind in reader.classes.values():
-            for check in ("__instancecheck__", "__subclasscheck__"):
-                if is_users(home_of(getattr(type(kind), check))):
-                    raise CannotKeepError(f"isinstance runs code of {name_of(type(kind))}")
-        abstract = [kind for kind in reader.classes.values() if isinstance(kind, abc.ABCMeta)]
-        met = [each for each in reader.portraits.objects if issubclass(type(each), type)]
+        portraits = reader.portraits
+        read = list(reader.classes.values())
+        code = [real_code.describe_class(kind, portraits) for kind in read]
+        met = [each for each in portraits.objects if issubclass(type(each), type)]
         kinds = [*met, *sorted(PLAIN, key=repr)]
-        return [[abc.ABCMeta.__subclasscheck__(base, kind) for kind in kinds] for base in abstract]
+        registers = (set(_registered_with(kind)) for kind in read if isinstance(kind, abc.ABCMeta))
+        return code, [[kind in register for kind in kinds] for register in registers]
 
     def title(self, reader: Reader) -> str:
-        return "what is registered with an abstract class"
+        return "what a class's own code reads, or what is registered with an abstract one"

@@ -41,9 +41,37 @@ class Built:
 
 
 class Probed(NamedTuple):
-    """It has asked whether a module has an attribute."""
+    """It has asked a module for an attribute that may be absent."""
 
     source: Any
+
+
+class Unbound(NamedTuple):
+    """It has looked for a name among some globals, in vain."""
+
+    module: str | None  # None for the frame's own
+    name: str
+
+
+class Imported(NamedTuple):
+    """It has run an import statement."""
+
+    module: str
+    names: tuple[str, ...] | None
+    level: int
+    package: str | None
+
+
+class GoneThrough(NamedTuple):
+    """It has done something with a set that may depend on its order."""
+
+    source: Any
+
+
+class Shown(NamedTuple):
+    """It has made a string of these variables."""
+
+    operands: list[Any]
 
 
 class Guarded(NamedTuple):
@@ -90,6 +118,8 @@ class Recording:
     installed: dict[str, Any] = field(default_factory=dict)  # what it has put among the globals
     strategies: list[tuple[CodeType, Any]] = field(default_factory=list)  # for other frames
     refusals: list[str] = field(default_factory=list)
+    addresses: set[int] = field(default_factory=set)  # that traced code has taken
+    building: int = 0  # how many calls of `VariableBuilder` are open
     guards: Guards | None = None
     graphs: list[Graph] = field(default_factory=list)
 
@@ -98,45 +128,71 @@ class Recording:
 current: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("trace", default=None)
 
 
-def _note(event: object) -> None:
+def refuse(reason: str) -> None:
+    if recording := current.get():
+        recording.refusals.append(reason)
+
+
+def note(event: object) -> None:
     if recording := current.get():
         recording.events.append(event)
 
 
 def _new_variable(original: Stock, variable: object, /, *args: Any, **kwargs: Any) -> None:
     original(variable, *args, **kwargs)
-    _note(variable)
+    note(variable)
 
 
 def _build(original: Stock, builder: Any, value: object) -> Any:
-    _note(built := Built(builder.source, value))
-    if value is os.environ._data and (recording := current.get()):  # type: ignore[attr-defined]
+    if (recording := current.get()) is None:
+        return original(builder, value)
+    note(built := Built(builder.source, value))
+    if value is os.environ._data:  # type: ignore[attr-defined]
         innermost = builder.tx.output.current_tx
         if innermost.f_code is not _LOOKING_UP_A_VARIABLE:
-            recording.refusals.append("it reads the whole environment")
-    built.variable = original(builder, value)
+            refuse("it reads the whole environment")
+    recording.building += 1
+    try:
+        built.variable = original(builder, value)
+    finally:
+        recording.building -= 1
     return built.variable
 
 
 def _probe(original: Stock, module: Any, tx: object, name: str) -> Any:
     if module.source is not None:
-        _note(Probed(_Attribute(module.source, name)))
+        note(Probed(_Attribute(module.source, name)))
     return original(module, tx, name)
+
+
+def _get_from_module(original: Stock, module: Any, tx: object, name: str, /, *more: Any) -> Any:
+    try:
+        return original(module, tx, name, *more)
+    except Exception:  # which the traced code may catch
+        if module.source is not None:
+            note(Probed(_Attribute(module.source, name)))
+        raise
+
+
+def _load_builtin(original: Stock, tx: Any, instruction: Any) -> Any:
+    is_the_frames = tx.f_globals is tx.output.global_scope
+    note(Unbound(None if is_the_frames else str(tx.f_globals.get("__name__")), instruction.argval))
+    return original(tx, instruction)
 
 
 def _inline(original: Stock, tx: Any, /, *args: Any, **kwargs: Any) -> None:
     original(tx, *args, **kwargs)
-    _note(Inlined(tx.f_code, tx.f_globals.get("__name__")))
+    note(Inlined(tx.f_code, tx.f_globals.get("__name__")))
     if tx.f_code is _LOOKING_UP_A_VARIABLE:
-        _note(LookedUp(tx.symbolic_locals["key"]))
-    elif tx.f_code in _OF_THE_ENVIRONMENT and (recording := current.get()):
-        recording.refusals.append(f"it calls os.environ.{tx.f_code.co_name}")
+        note(LookedUp(tx.symbolic_locals["key"]))
+    elif tx.f_code in _OF_THE_ENVIRONMENT:
+        refuse(f"it calls os.environ.{tx.f_code.co_name}")
 
 
 def _assume(original: Stock, tx: object, function: Any, /, *rest: Any) -> Any:
     def watched(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        _note(Called(function, args, kwargs, result))
+        note(Called(function, args, kwargs, result))
         return result
 
     return original(tx, watched, *rest)
@@ -144,7 +200,7 @@ def _assume(original: Stock, tx: object, function: Any, /, *rest: Any) -> Any:
 
 def _size(original: Stock, tx: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     if current.get():
-        _note(Sized(_CodeId.make(tx.f_code), name))
+        note(Sized(_CodeId.make(tx.f_code), name))
     return original(tx, name, *args, **kwargs)
 
 
@@ -164,8 +220,13 @@ def watch(patches: Patches) -> None:
     """Outside a recording, each hook only passes its call on."""
     patches.wrap(f"{_VARIABLES}.base:VariableTracker.__init__", _new_variable, "self")
     patches.wrap(f"{_VARIABLES}.builder:VariableBuilder.__call__", _build, "self", "value")
-    probing = f"{_VARIABLES}.misc:PythonModuleVariable.call_obj_hasattr"
-    patches.wrap(probing, _probe, "self", "tx", "name")
+    module = f"{_VARIABLES}.misc:PythonModuleVariable"
+    if "call_obj_hasattr" in vars(find(module)):  # later releases get the attribute instead
+        patches.wrap(f"{module}.call_obj_hasattr", _probe, "self", "tx", "name")
+    getting = "tp_getattro_impl" if "tp_getattro_impl" in vars(find(module)) else "var_getattr"
+    patches.wrap(f"{module}.{getting}", _get_from_module, "self", "tx", "name")
+    builtins = "torch._dynamo.symbolic_convert:InstructionTranslatorBase.load_builtin"
+    patches.wrap(builtins, _load_builtin, "self", "inst")
     inlining = "torch._dynamo.symbolic_convert:InliningInstructionTranslator.__init__"
     patches.wrap(inlining, _inline, "self")
     patches.wrap(f"{_VARIABLES}.functions:invoke_and_store_as_constant", _assume, "tx", "fn")

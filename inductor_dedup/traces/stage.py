@@ -20,7 +20,7 @@ from ..store.traces import Shelf
 from ..support.memo import Memo
 from ..support.patching import Patches, Stock, find
 from ..support.scoping import scoped
-from . import fence, graphs, guards, keeping, recording, reusing
+from . import fence, folding, graphs, guards, keeping, recording, reusing
 from .calls import Call
 from .codes import Codes
 from .keeping import Kept
@@ -56,6 +56,7 @@ class Traces:
         # By the id of a frame's code, and a path: Dynamo has that trace, and it did not fit.
         self._in_use: Memo[CodeType] = context.memo()
         recording.watch(patches)
+        folding.watch(patches)
         guards.watch(patches)
         graphs.watch(patches, self._catch_faults)
 
@@ -64,8 +65,7 @@ class Traces:
     ) -> Any:
         """Around Dynamo's compile of a frame."""
         code = args[0]
-        if outer := recording.current.get():
-            outer.refusals.append("another frame is compiled while it is traced")
+        recording.refuse("another frame is compiled while it is traced")
         frame = None
         with scoped(recording.current, None), self._working(code):
             if frame := self._frame(Call.of(*args, **kwargs), keys, learner):

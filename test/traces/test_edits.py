@@ -1,9 +1,11 @@
 """Whatever changes between two starts, the second one gives eager mode's numbers."""
 
 import os
+import sys
 
 import pytest
 import torch
+from cases import module
 from places import PLACES, WAYS, random_program, source_of
 from restarts import needs_traces
 
@@ -117,6 +119,40 @@ def test_a_change_in_a_backward_pass(program):
     """)
     check_edit(restarted, "GAIN = 4.0", train=True)
     check_edit(restarted, "Twice.backward = staticmethod(lambda ctx, g: g)", train=True)
+
+
+def test_a_closure_that_outlives_its_graph_has_its_modules_own_globals(program, tmp_path):
+    library = module("""
+        GAIN, TOKEN = 2, "".join(reversed("7terces"))
+        def make(y):
+            return lambda: y * GAIN
+    """)
+    restarted = program(f"""
+        library = sys.modules["{library.__name__}"]
+        def model(x):
+            later = library.make(x + 1)
+            torch._dynamo.graph_break()
+            return later()
+    """)
+    check_edit(restarted, "patch(library, 'GAIN', 3)")
+    assert not [path for path in tmp_path.rglob("*.trace") if b"secret7" in path.read_bytes()]
+
+
+def test_a_reused_frame_still_imports(program, tmp_path, monkeypatch):
+    (tmp_path / "plugged").mkdir()
+    (tmp_path / "plugged" / "__init__.py").touch()
+    (tmp_path / "plugged" / "late.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    restarted = program("""
+        reference = lambda x: x + 1
+        def model(x):
+            import plugged.late
+            return x + 1
+    """)
+    for counts in ((1, 0), (0, 1)):
+        assert restarted.start().counts == counts
+        assert sys.modules.pop("plugged.late")
+        del sys.modules["plugged"]
 
 
 def test_an_edit_of_the_file_is_named(program):

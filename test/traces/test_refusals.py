@@ -33,14 +33,13 @@ REFUSED = {
             return [1, 2]
         model = lambda x: x + sizes()[1]
     """,
-    "isinstance runs code of restarted_program.Meta": """
-        class Meta(type):
-            def __instancecheck__(cls, value):
-                return True
-            __subclasscheck__ = __instancecheck__
-        class Any(metaclass=Meta):
-            pass
-        model = lambda x: x + isinstance(1, Any)
+    "it calls id()": "model = lambda x: x + (id(math) > 0)",
+    "it makes a string of a Cold": """
+        class Cold:
+            def __str__(self):
+                return "cold"
+        COLD = Cold()
+        model = lambda x: x + len(str(COLD))
     """,
     "post_grad_custom_post_pass is set, and runs the program's code in the compiler": (
         "model = lambda x: x + 1",
@@ -55,16 +54,11 @@ REFUSED = {
     "the code of the op restarts::refused uses time": OP.format(
         setup="import time", gain="time.time() > 0"
     ),
-    "its bytecode would hold a string that it has computed": """
+    "it would hold a string that it has read or computed": """
         WORD, SEEN = "".join(map(chr, range(65, 75))), []
         def model(x):
             SEEN.append(WORD.lower()) if not SEEN else None
             return x + 1
-    """,
-    "it would hold a string that the frame has read": """
-        WORD = "".join(map(chr, range(65, 75)))
-        TABLE = {WORD: 1}
-        model = lambda x: x + TABLE[WORD]
     """,
 }
 
@@ -75,9 +69,15 @@ def test_refusal(program, tmp_path, reason):
         REFUSED[reason] if isinstance(REFUSED[reason], tuple) else (REFUSED[reason], {})
     )
     start = program(source).start(compiling=compiling)
-    assert (start.reasons("not_stored"), start.counts) == ([reason], (1, 0))
+    assert start.reasons("not_stored") == [reason]
     assert f"was not stored: {reason}." in str(start.report)
-    assert not list(tmp_path.rglob("*.trace"))
+    assert len(list(tmp_path.rglob("*.trace"))) == start.total("compiles") - 1
+
+
+@pytest.mark.parametrize("read", ["TABLE[WORD]", "TABLE.get(WORD[1:], 1)", "len([*TABLE][0])"])
+def test_a_private_key_of_a_dict(program, tmp_path, read):
+    program(f"TABLE = {{}}\nmodel = lambda x: x + {read}").start("TABLE[WORD := 'hf_Secret7'] = 1")
+    assert not [path for path in tmp_path.rglob("*.trace") if b"Secret7" in path.read_bytes()]
 
 
 def test_a_training_graph_waits_for_its_backward_pass(program, device):

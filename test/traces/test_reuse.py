@@ -44,6 +44,17 @@ PROGRAMS = {  # the source, how it is run, and its frames and graphs
     "breaks": (BREAKS, {"train": True}, (6, 5)),
     "no backward ops": ("model = lambda x: x + 1", {"train": True}, (1, 1)),
     "no ops": ("model = lambda x: x.float()", {}, (1, 1)),
+    "a float that varies": (
+        "GAINS = [0.5]\nmodel = lambda x: x * GAINS[0]",
+        {"compiling": {"dynamic": True}},
+        (1, 1),
+    ),
+    "a protocol": (
+        "import typing\nclass Sized(typing.Protocol):\n    size: int\n"
+        "model = lambda x: x + len(Sized.__name__)",
+        {},
+        (1, 1),
+    ),
     "a view": ("model = lambda x: x[1:]", {"train": True}, (1, 1)),
     "a module": (
         "torch.manual_seed(0)\nmodel = torch.nn.Sequential(torch.nn.LayerNorm(16)).to(DEVICE)",
@@ -96,7 +107,9 @@ def test_a_graph_break_inside_a_comprehension(program):
             return torch.stack([torch._dynamo.graph_break() or y * k for k in (1, 2)]).sin()
     """)
     first = restarted.start()
-    assert restarted.start().counts == (0, first.total("compiles"))
+    second = restarted.start()
+    assert (second.reasons("not_stored"), second.reasons("traced")) == ([], [])
+    assert second.counts == (0, first.total("compiles"))
     assert restarted.start(traces="verify").reasons("stale") == []
 
 

@@ -1,13 +1,13 @@
-"""Describes the code behind a custom op, which runs for real while its graph is compiled.
+"""Describes the user's code that runs for real during a compile, as that of a custom op does.
 
-That is its fake function or, for a ``triton_op``, its body, and its backward formula. Nothing sees
-what such code reads. So all that it could reach is described, and code that could reach more than
-its text shows is refused.
+Nothing sees what such code reads. So all that it could reach is described, and code that could
+reach more than its text shows is refused, with ``CannotKeepError``.
 """
 
 from __future__ import annotations
 
 import dis
+import enum
 import functools
 import types
 from collections.abc import Iterator
@@ -40,6 +40,9 @@ _OPEN_ENDED = frozenset(
     | {"__getattribute__", "__globals__", "__subclasses__", "seed", "initial_seed", "knobs"}
     | {"mem_get_info", "memory_allocated", "memory_reserved", "load_library"}
 )
+_METHODS = (types.FunctionType, classmethod, staticmethod, property)
+_CALLED_ON_A_CLASS = ("__class_getitem__", "__subclasshook__")
+_MAKING_A_CLASS = ("__new__", "__init__", "__prepare__", "__call__")  # Dynamo traces the last
 _IMPORT = dis.opmap["IMPORT_NAME"]
 
 
@@ -102,29 +105,45 @@ def _special_methods(reach: Reach) -> list[Any]:
     ]
 
 
-def describe_op(name: str, portraits: Portraits) -> object:
-    """Raises ``CannotKeepError``."""
+def _describe(title: str, roots: list[Any], ops: list[str], portraits: Portraits) -> object:
     reach = Reach()
-    names = [name]
-    added = 0
+    count = -1
     try:
-        while added < len(names):  # its functions may call other ops
-            added = len(names)
-            for each in names:
-                reach.add(*_functions_of(each))
-            count = 0
-            while count < len(reach.values):
-                count = len(reach.values)
-                reach.add(*_special_methods(reach))
-            names = list(dict.fromkeys([*names, *_ops_named_by(reach)]))
+        while count < len(reach.values):  # what is reached may have special methods, or call ops
+            count = len(reach.values)
+            ops = list(dict.fromkeys([*ops, *_ops_named_by(reach)]))
+            behind_ops = (function for name in ops for function in _functions_of(name))
+            reach.add(*roots, *behind_ops, *_special_methods(reach))
     except TooLargeError:
-        raise CannotKeepError(f"the op {name} reaches too much code") from None
+        raise CannotKeepError(f"{title} reaches too much code") from None
     for reason in _unseen_reads(reach):
-        raise CannotKeepError(f"the code of the op {name} {reason}")
-    overloads = [_DEFINITIONS[each]._opoverload for each in names]
+        raise CannotKeepError(f"the code of {title} {reason}")
+    overloads = [_DEFINITIONS[name]._opoverload for name in ops]
     schemas = [(str(op._schema), sorted(map(str, op.tags))) for op in overloads]
     values = [
         portraits.of(value, Look.SURFACE if isinstance(value, types.ModuleType) else Look.WHOLE)
         for value in reach.values
     ]
     return schemas, reach.facts, values
+
+
+def describe_op(name: str, portraits: Portraits) -> object:
+    """Its fake function or a ``triton_op``'s body, and its backward formula."""
+    return _describe(f"the op {name}", [], [name], portraits)
+
+
+def describe_class(kind: type, portraits: Portraits) -> object:
+    """What runs when a class is subscripted, tested against or shown, and an enum's methods."""
+
+    def members_of(owner: type) -> Iterator[tuple[str, Any]]:
+        theirs = (base for base in owner.__mro__ if is_users(home_of(base)))
+        found = (item for base in theirs for item in vars(base).items())
+        return ((name, each) for name, each in found if isinstance(each, _METHODS))
+
+    is_an_enum = issubclass(kind, enum.Enum)
+    methods = [
+        *(each for name, each in members_of(kind) if is_an_enum or name in _CALLED_ON_A_CLASS),
+        *(each for name, each in members_of(type(kind)) if name not in _MAKING_A_CLASS),
+    ]
+    theirs = [method for method in methods if is_users(home_of(method))]
+    return theirs and _describe(f"the class {kind.__name__}", [kind, *theirs], [], portraits)

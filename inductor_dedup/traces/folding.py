@@ -1,0 +1,131 @@
+"""Watches what Dynamo computes for real, from live objects or from the process itself.
+
+The result becomes a constant with no source, so no read stands for it. Most of these keep the frame
+from being stored.
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+import operator
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from ..support.origins import is_library
+from ..support.patching import Patches, Stock, find
+from ..tracing.launch import translator_at_work
+from .reasons import CannotKeepError
+from .recording import GoneThrough, Imported, Shown, current, note, refuse
+
+_VARIABLES = "torch._dynamo.variables"
+_TRANSLATORS = "torch._dynamo.symbolic_convert"
+_Variable = find(f"{_VARIABLES}:VariableTracker")
+_Set = find(f"{_VARIABLES}:SetVariable")
+_Translator = find(f"{_TRANSLATORS}:InstructionTranslatorBase")
+_OBJECTS = (
+    find(f"{_VARIABLES}.user_defined:UserDefinedObjectVariable"),
+    find(f"{_VARIABLES}:NNModuleVariable"),
+)
+
+OF_THIS_PROCESS = (torch.seed, sys.getrecursionlimit)
+_BUILTINS_OF_THIS_PROCESS = (id, hash, dir)
+_TO_TEXT = (str, repr, ascii, format, str.format, operator.mod, operator.imod)
+_TEXT_METHODS = ("format", "format_map", "__mod__")
+REFUSED_VARIABLES = {
+    find(f"{_VARIABLES}.misc:RandomVariable"): "it draws from Python's random",
+    find(f"{_VARIABLES}.misc:ComptimeVariable"): "it calls comptime",
+    find(f"{_VARIABLES}.optimizer:OptimizerVariable"): "tracing an optimizer changes its state",
+}
+
+
+def check_shown(operands: Iterable[Any]) -> None:
+    """An object's text may come from anything that it holds, by code that runs for real."""
+
+    def check(variable: Any) -> None:
+        is_an_object = issubclass(type(variable), _OBJECTS)
+        if is_an_object and not isinstance(variable.value, (enum.Enum, torch.dtype)):
+            raise CannotKeepError(f"it makes a string of a {type(variable.value).__name__}")
+
+    _Variable.visit(check, list(operands))
+
+
+def _call_builtin(original: Stock, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    function = builtin.as_python_constant()
+    if function is id and is_library(tx.output.current_tx.f_globals.get("__name__")):
+        address = original(builtin, tx, args, kwargs)  # for a memo, as in `inspect.signature`
+        if (recording := current.get()) and type(getattr(address, "value", None)) is int:
+            recording.addresses.add(address.value)
+        return address
+    if function in _BUILTINS_OF_THIS_PROCESS:
+        refuse(f"it calls {function.__name__}()")
+    elif function in _TO_TEXT:
+        note(Shown([*args, *kwargs.values()]))
+    return original(builtin, tx, args, kwargs)
+
+
+def _call_method(original: Stock, text: Any, tx: object, name: str, args: Any, kwargs: Any) -> Any:
+    if name in _TEXT_METHODS:
+        note(Shown([*args, *kwargs.values()]))
+    return original(text, tx, name, args, kwargs)
+
+
+def _format(original: Stock, tx: Any, /, *args: Any, **kwargs: Any) -> Any:
+    note(Shown(tx.stack[-1:]))
+    return original(tx, *args, **kwargs)
+
+
+def _watch_imports(patches: Patches) -> None:
+    """Dynamo imports for real. It finds each instruction's method in a table, not by its name."""
+
+    def importing(original: Callable[..., Any]) -> Callable[..., Any]:
+        def run(tx: Any, instruction: Any) -> Any:
+            level, names = (each.as_python_constant() for each in tx.stack[-2:])
+            package = tx.f_globals.get("__package__") if level else None
+            note(Imported(instruction.argval, names, level, package))
+            return original(tx, instruction)
+
+        return run
+
+    code = dis.opmap["IMPORT_NAME"]
+    kinds = [_Translator]
+    for kind in kinds:  # which grows
+        kinds += kind.__subclasses__()
+        table = kind.dispatch_table
+        patches.callback(table.__setitem__, code, table[code])
+        table[code] = importing(table[code])
+
+
+def _watch_sets(patches: Patches) -> None:
+    """A set's order differs between processes. It matters unless the set is only asked ``in``."""
+    owner = next(kind for kind in _Set.__mro__[::-1] if "Set" in kind.__name__)
+
+    def get(variable: Any) -> Any:
+        recording = current.get()
+        if recording and not recording.building and (source := vars(variable).get("source")):
+            tx = translator_at_work()
+            if tx is None or tx.current_instruction.opname != "CONTAINS_OP":
+                note(GoneThrough(source))
+        return vars(variable)["items"]
+
+    def put(variable: Any, items: object) -> None:
+        vars(variable)["items"] = items
+
+    owner.items = property(get, put)
+    patches.callback(delattr, owner, "items")
+
+
+def watch(patches: Patches) -> None:
+    """Outside a recording, each hook only passes its call on."""
+    for kind in type(_Variable).all_subclasses:
+        if kind.__module__ == f"{_VARIABLES}.builtin" and "call_function" in vars(kind):
+            path = f"{kind.__module__}:{kind.__name__}.call_function"
+            patches.wrap(path, _call_builtin, "self", "tx", "args", "kwargs")
+    texts = f"{_VARIABLES}:ConstantVariable.call_method"
+    patches.wrap(texts, _call_method, "self", "tx", "name", "args", "kwargs")
+    patches.wrap(f"{_TRANSLATORS}:InstructionTranslatorBase._format_value", _format, "self")
+    _watch_imports(patches)
+    _watch_sets(patches)
