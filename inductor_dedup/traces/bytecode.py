@@ -104,7 +104,11 @@ def neutraliser(names: Collection[str]) -> Callable[[str], str]:
 def digest(code: types.CodeType, installed: Mapping[str, Any], codes: Codes) -> str:
     """For ``verify``: what the bytecode does."""
     resumes = [getattr(each, "code", each) for name, each in installed.items() if _RESUME in name]
-    steps = [(each.opcode, codes.name_constant(each.argval)) for each in dis.get_instructions(code)]
+    by_value = {*dis.hasconst, *dis.hasname}  # a local's name may hold a counter
+    steps = [
+        (each.opcode, codes.name_constant(each.argval) if each.opcode in by_value else each.arg)
+        for each in dis.get_instructions(code)
+    ]
     text = without_addresses(repr((steps, list(map(codes.name_constant, resumes)))))
     return hashed(neutraliser(installed)(text))
 

@@ -5,11 +5,13 @@ It is coarse on purpose. All of it goes into the name of the folder that a frame
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -29,6 +31,7 @@ from .portraits import PLAIN, Look, Portraits, home_of
 from .reasons import CannotKeepError
 
 _torch_key = find_function("torch._inductor.codecache:torch_key")
+_triton_key = find_function("triton.runtime.cache:triton_key")
 _system = find_function("torch._inductor.codecache:CacheBase.get_system")
 _GlobalState = find("torch._C._dynamo.guards:GlobalStateGuard")
 _function_modes = find("torch.overrides:_get_current_function_mode_stack")
@@ -61,6 +64,19 @@ _VARIABLES_THAT_COME_AND_GO = (
     *("TORCHINDUCTOR_COMPILE_THREADS", "TRITON_CACHE_DIR", "TRITON_PTXAS_PATH"),
     "TRITON_LIBDEVICE_PATH",
 )
+
+
+def start_hashing() -> threading.Thread:
+    """Torch and Triton hash their own files once. That can go on while the program loads."""
+
+    def run() -> None:
+        with contextlib.suppress(Exception):  # whoever needs one next will meet the error
+            _triton_key()
+            _torch_key()
+
+    thread = threading.Thread(target=run, name="inductor_dedup hashing", daemon=True)
+    thread.start()
+    return thread
 
 
 @functools.cache

@@ -39,11 +39,6 @@ _VARIABLES = "torch._dynamo.variables"
 _Variable = find(f"{_VARIABLES}:VariableTracker")
 _Constant = find(f"{_VARIABLES}:ConstantVariable")
 _Lazy = find(f"{_VARIABLES}.lazy:LazyVariableTracker")
-_HOLDING_NOTHING = (
-    _Lazy,
-    find(f"{_VARIABLES}:TensorVariable"),
-    find(f"{_VARIABLES}.tensor:SymNodeVariable"),
-)
 _NEW = tuple(find(f"{_VARIABLES}.base:{kind}MutationNew") for kind in ("Attribute", "Value"))
 _is_unguarded = find("torch._dynamo.source:is_from_skip_guard_source")
 _Global = find("torch._dynamo.source:GlobalSource")
@@ -191,7 +186,7 @@ class Questioning:
             self._ask(reads.Sizes(event.frame, event.name, source, bool(self._recording.guards)))
         elif issubclass(kind, _Constant) and type(event.value) in PLAIN:
             self._constant(event.source, event.value)
-        elif not issubclass(kind, _HOLDING_NOTHING):
+        else:
             for held in _held_by(event):
                 self._object(event.source, held)
 

@@ -24,6 +24,13 @@ if TYPE_CHECKING:
 _VARIABLES = "torch._dynamo.variables"
 _Attribute = find("torch._dynamo.source:AttrSource")
 _CodeId = find("torch._dynamo.pgo:CodeId")
+_HOLDING_NOTHING = tuple(  # but other variables, or parts of the graph
+    find(f"{_VARIABLES}.{name}")
+    for name in (
+        *("lazy:LazyVariableTracker", "tensor:TensorVariable", "tensor:SymNodeVariable"),
+        *("misc:NullVariable", "misc:CellVariable"),
+    )
+)
 _Environment = type(os.environ)
 _LOOKING_UP_A_VARIABLE = _Environment.__getitem__.__code__
 _OF_THE_ENVIRONMENT = {
@@ -140,7 +147,8 @@ def note(event: object) -> None:
 
 def _new_variable(original: Stock, variable: object, /, *args: Any, **kwargs: Any) -> None:
     original(variable, *args, **kwargs)
-    note(variable)
+    if not issubclass(type(variable), _HOLDING_NOTHING):  # keeping all would slow the collector
+        note(variable)
 
 
 def _build(original: Stock, builder: Any, value: object) -> Any:

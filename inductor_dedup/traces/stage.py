@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,6 +34,18 @@ _Unsupported = find("torch._dynamo.exc:Unsupported")
 _inductor = find("torch._inductor:config")
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """What we make here is soon freed, but would bring on a collection of the whole heap."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 @dataclass
 class _Frame:
     """A frame whose trace may be stored."""
@@ -59,6 +72,7 @@ class Traces:
         folding.watch(patches)
         guards.watch(patches)
         graphs.watch(patches, self._catch_faults)
+        self._hashing = fence.start_hashing()
 
     def compile_frame(
         self, keys: Keys, learner: Learner | None, original: Stock, /, *args: Any, **kwargs: Any
@@ -97,7 +111,7 @@ class Traces:
             yield
             return
         start = time.perf_counter()
-        with self._context.observer.part("traces"), self._catch_faults():
+        with self._context.observer.part("traces"), self._catch_faults(), _without_collecting():
             try:
                 yield
             except CannotKeepError as reason:
@@ -115,6 +129,7 @@ class Traces:
         with _inductor.patch(call.backend.config):
             if (plug_in := keys.ours()) is None:  # `options=` has switched it off
                 return None
+        self._hashing.join()
         key = fence.key(call, self._codes, self._context, plug_in)
         tree = overlay.writable_tree(self._context.settings.cache_dir)
         shelf = Shelf(tree.traces / key[:32], fence.hint(call))
