@@ -179,11 +179,6 @@ PLACES = {
         "torch.backends.cuda.flash_sdp_enabled()",
         "patch(torch.backends.cuda, 'flash_sdp_enabled', lambda: False)",
     ),
-    "setting of torch's": Place(
-        "",
-        "torch._dynamo.config.recompile_limit",
-        "enter(torch._dynamo.config.patch(recompile_limit=9))",
-    ),
     "function of torch's": Place("", "F.silu(x)", "patch(F, 'silu', torch.cos)"),
     "function under a module": Place(
         "RELU = torch.nn.ReLU()", "RELU(x)", "patch(F, 'relu', lambda x, inplace: x + 1)"

@@ -90,8 +90,8 @@ def _settings(codes: Codes) -> str:
     portraits = Portraits(codes, frozenset())
     told = []
     for module in _SETTINGS:
-        for name in module._config:
-            if name in _NOT_IN_A_RESULT:
+        for name, entry in module._config.items():
+            if name in _NOT_IN_A_RESULT or getattr(entry, "deprecated", False):  # which would warn
                 continue
             value = getattr(module, name)
             if type(value) not in PLAIN:

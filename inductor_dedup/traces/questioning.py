@@ -122,6 +122,7 @@ class Questioning:
         self._answers: dict[Read, str] = {}
         self._looks: dict[Any, Look] = {}
         self._sources: dict[str, Any] = {}
+        self._probed: list[Any] = []
         self._unnamed: dict[int, Any] = {}  # objects that Dynamo has used without a source
 
     def questions(self, modules: list[str]) -> Questions:
@@ -133,6 +134,8 @@ class Questioning:
         self._ask(reads.Frame())
         for event in self._recording.events:
             self._follow(event)
+        for source in self._probed:  # most have been read more closely by now
+            self._read(source, Look.KIND)
         for name in modules:
             self._read(_Global(name), Look.SURFACE)
         self._find_the_unnamed()
@@ -164,7 +167,7 @@ class Questioning:
         elif kind is Guarded:
             self._read(event.source, event.look)
         elif kind is Probed:
-            self._read(event.source, Look.KIND)
+            self._probed.append(event.source)
         elif kind is Unbound:
             self._ask(reads.Global(*event))
         elif kind is Imported:

@@ -27,6 +27,7 @@ from .portraits import PLAIN, Look, Portraits, attributes_of, home_of
 _guard_helpers = find("torch._dynamo.guards:_get_closure_vars")
 _preserving_state = find("torch._dynamo.convert_frame:preserve_global_state")
 _sizes_seen = find("torch._dynamo.pgo:get_code_state")
+_CodeId = find("torch._dynamo.pgo:CodeId")
 _SizesEntry = find("torch._dynamo.pgo:FrameStateSizeEntry")
 _sizes_of = find("torch._dynamo.variables.builder:record_automatic_dynamic")
 _abstract_state = find("_abc:_get_dump")
@@ -80,6 +81,12 @@ class Reader:
         self._scope = {"L": call.locals, "G": self.globals}
         self._helpers = dict(_guard_helpers())
         self._values: dict[Any, Any] = {}
+
+    @functools.cached_property
+    def frame_id(self) -> Any:
+        """What Dynamo keeps the frame's sizes under. From torch 2.12 it holds addresses."""
+        closure = [self.call.closure] if "closure_hash" in _CodeId.__dataclass_fields__ else []
+        return _CodeId.make(self.call.code, *closure)
 
     def value_at(self, source: Any) -> Any:
         """As a guard would find it. A string is a source's name."""
@@ -308,7 +315,7 @@ def _only_its_variation(part: Any) -> Any:
 class Sizes(Read):
     """Which of an input's sizes Dynamo would make dynamic, after the frame's earlier calls."""
 
-    frame: Any  # torch's name for it
+    frame: Any  # as in `recording.Sized`
     name: str
     source: Any
     has_guards: bool
@@ -325,12 +332,13 @@ class Sizes(Read):
             entry = _sizes_of(types.SimpleNamespace(distributed_state=state), self.name, value)
         else:
             entry = _SizesEntry.make_scalar(value)
+        frame = self.frame or reader.frame_id
         if _dynamo.automatic_dynamic_shapes:
-            seen = _sizes_seen().get(self.frame)
+            seen = _sizes_seen().get(frame)
             merged = copy.copy(seen and seen.automatic_dynamic.get(self.name)) or _SizesEntry()
             merged |= entry
             entry = merged
-        reader.sizes[self.frame, self.name] = entry
+        reader.sizes[frame, self.name] = entry
         parts = entry.scalar, entry.size, entry.stride
         if not self.has_guards:
             return parts

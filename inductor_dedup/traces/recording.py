@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..support.patching import Patches, Stock, find
+from ..support.patching import Patches, Stock, exists, find
 
 if TYPE_CHECKING:
     from torch._dynamo.output_graph import OutputGraph
@@ -48,7 +48,7 @@ class Built:
 
 
 class Probed(NamedTuple):
-    """It has asked a module for an attribute that may be absent."""
+    """It has asked a module for an attribute, and may have used only its absence or presence."""
 
     source: Any
 
@@ -113,7 +113,7 @@ class Called(NamedTuple):
 class Sized(NamedTuple):
     """It has asked whether an input's sizes have varied."""
 
-    frame: Any
+    frame: Any  # torch's name for an inlined function that it keeps this under, or None
     name: str
 
 
@@ -167,19 +167,10 @@ def _build(original: Stock, builder: Any, value: object) -> Any:
     return built.variable
 
 
-def _probe(original: Stock, module: Any, tx: object, name: str) -> Any:
+def _probe(original: Stock, module: Any, tx: object, name: str, /, *more: Any) -> Any:
     if module.source is not None:
         note(Probed(_Attribute(module.source, name)))
-    return original(module, tx, name)
-
-
-def _get_from_module(original: Stock, module: Any, tx: object, name: str, /, *more: Any) -> Any:
-    try:
-        return original(module, tx, name, *more)
-    except Exception:  # which the traced code may catch
-        if module.source is not None:
-            note(Probed(_Attribute(module.source, name)))
-        raise
+    return original(module, tx, name, *more)
 
 
 def _load_builtin(original: Stock, tx: Any, instruction: Any) -> Any:
@@ -208,7 +199,8 @@ def _assume(original: Stock, tx: object, function: Any, /, *rest: Any) -> Any:
 
 def _size(original: Stock, tx: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     if current.get():
-        note(Sized(_CodeId.make(tx.f_code), name))
+        is_inlined = tx is not tx.output.root_tx
+        note(Sized(_CodeId.make(tx.f_code) if is_inlined else None, name))
     return original(tx, name, *args, **kwargs)
 
 
@@ -229,10 +221,9 @@ def watch(patches: Patches) -> None:
     patches.wrap(f"{_VARIABLES}.base:VariableTracker.__init__", _new_variable, "self")
     patches.wrap(f"{_VARIABLES}.builder:VariableBuilder.__call__", _build, "self", "value")
     module = f"{_VARIABLES}.misc:PythonModuleVariable"
-    if "call_obj_hasattr" in vars(find(module)):  # later releases get the attribute instead
-        patches.wrap(f"{module}.call_obj_hasattr", _probe, "self", "tx", "name")
-    getting = "tp_getattro_impl" if "tp_getattro_impl" in vars(find(module)) else "var_getattr"
-    patches.wrap(f"{module}.{getting}", _get_from_module, "self", "tx", "name")
+    getting = "tp_getattro_impl" if exists(f"{module}.tp_getattro_impl") else "var_getattr"
+    for method in (getting, "call_obj_hasattr"):
+        patches.wrap(f"{module}.{method}", _probe, "self", "tx", "name")
     builtins = "torch._dynamo.symbolic_convert:InstructionTranslatorBase.load_builtin"
     patches.wrap(builtins, _load_builtin, "self", "inst")
     inlining = "torch._dynamo.symbolic_convert:InliningInstructionTranslator.__init__"

@@ -74,6 +74,13 @@ def test_other_settings_have_their_own_traces(program, setting):
     assert restarted.start(progress=False, workers=1).counts == (0, 1)
 
 
+def test_a_setting_of_torchs_has_its_own_traces(program):
+    restarted = program(SOURCE)
+    restarted.start()
+    edit = "enter(torch._inductor.config.patch(emulate_precision_casts=True))"
+    assert restarted.start(edit).counts == (1, 0)
+
+
 def test_nothing_private_is_stored(program, tmp_path, monkeypatch):
     secrets = ["from-the-environment", "from-an-attribute", "from-a-call"]
     monkeypatch.setenv("TOKEN", secrets[0])

@@ -10,7 +10,7 @@ from support import FLAG
 
 import inductor_dedup
 
-pytestmark = needs_traces
+pytestmark = [needs_traces, pytest.mark.filterwarnings("error::FutureWarning:inductor_dedup")]
 
 ONE_GRAPH = "def model(x):\n    return launch(scale, x.sin(), 2.0)"
 BREAKS = """
@@ -41,6 +41,11 @@ PROGRAMS = {  # the source, how it is run, and its frames and graphs
     ),
     "dynamic": (ONE_GRAPH, {"sizes": (16, 24), "compiling": {"dynamic": True}}, (1, 1)),
     "sizes": (ONE_GRAPH, {"sizes": (16, 24, 40)}, (2, 2)),
+    "sizes of a closure": (
+        "make = lambda function: lambda x: function(x)\nmodel = make(lambda x: x.sin())",
+        {"sizes": (16, 24, 40)},
+        (2, 2),
+    ),
     "breaks": (BREAKS, {"train": True}, (6, 5)),
     "no backward ops": ("model = lambda x: x + 1", {"train": True}, (1, 1)),
     "no ops": ("model = lambda x: x.float()", {}, (1, 1)),
