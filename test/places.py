@@ -163,6 +163,13 @@ PLACES = {
         "isinstance(1, Judged)",
         "VERDICT = True",
     ),
+    "pytree node": Place(
+        "from torch.utils import _pytree\n@dataclasses.dataclass\n"
+        + _class("Node", "a: torch.Tensor")
+        + "def twice(leaf): return 2 * leaf if isinstance(leaf, torch.Tensor) else leaf",
+        "_pytree.tree_map(twice, [Node(x)])[0].a",
+        "_pytree.register_pytree_node(Node, lambda n: ([n.a], None), lambda a, _: Node(*a))",
+    ),
     "builtin": Place("", "abs(-1)", "abs = operator.pos"),
     "variable": Place("", "int(os.environ.get('PLACE', 1))", "setenv('PLACE', '2')"),
     "computed variable": Place(

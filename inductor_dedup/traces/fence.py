@@ -1,6 +1,6 @@
 """What a trace depends on without reading it: torch's own state, the packages and the machine.
 
-It is coarse on purpose. All of it goes into the name of the folder that a frame's traces are in.
+It is coarse on purpose: any change here means that the frame is traced again.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ _triton_key = find_function("triton.runtime.cache:triton_key")
 _system = find_function("torch._inductor.codecache:CacheBase.get_system")
 _GlobalState = find("torch._C._dynamo.guards:GlobalStateGuard")
 _function_modes = find("torch.overrides:_get_current_function_mode_stack")
+_hooks_on_saved_tensors = find("torch._C._autograd:_top_saved_tensors_default_hooks")
 _fx_notes = find("torch.fx:traceback")
 _inductor = find("torch._inductor:config")
 _COMPILERS_SETTINGS = (_inductor, find("torch._functorch:config"))
@@ -86,26 +87,32 @@ def _packages() -> str:
     return hashed(sorted(name for name in names if name.endswith((".dist-info", ".egg-info"))))
 
 
-def _settings(codes: Codes) -> str:
+def _settings(codes: Codes) -> Iterator[tuple[str, object]]:
+    """Torch's. Those with plain values are one part for each module, unless they have been set."""
     portraits = Portraits(codes, frozenset())
-    told = []
     for module in _SETTINGS:
+        defaults = []
         for name, entry in module._config.items():
             if name in _NOT_IN_A_RESULT or getattr(entry, "deprecated", False):  # which would warn
                 continue
             value = getattr(module, name)
             if type(value) not in PLAIN:
                 count = len(portraits.objects)
-                value = portraits.of(value, Look.DEEP)
-                is_code = (
-                    callable(each) and is_users(home_of(each)) for each in portraits.objects[count:]
-                )
-                if module in _COMPILERS_SETTINGS and any(is_code):
+                yield f"{module.__name__}.{name}", portraits.of(value, Look.DEEP)
+                met = portraits.objects[count:]
+                if module in _COMPILERS_SETTINGS and any(map(_is_the_programs_code, met)):
                     raise CannotKeepError(
                         f"{name} is set, and runs the program's code in the compiler"
                     )
-            told.append((name, value))
-    return hashed(told)
+            elif value is not entry.default:
+                yield f"{module.__name__}.{name}", value
+            else:  # which an environment variable may have given
+                defaults.append((name, value))
+        yield f"a default in {module.__name__}", defaults
+
+
+def _is_the_programs_code(value: object) -> bool:
+    return callable(value) and is_users(home_of(value))
 
 
 def _answer_of(get: Callable[[], object]) -> object:
@@ -122,6 +129,7 @@ def _torchs_state() -> dict[str, Any]:
         "guarded": _GlobalState().__getstate__(),
         "precisions": [torch._C._get_fp32_precision_getter(*each) for each in _PRECISIONS],
         "modes": [type(mode) for mode in _function_modes()],
+        "hooks on saved tensors": _hooks_on_saved_tensors(True) is not None,
         "notes": _fx_notes.current_meta.get("custom"),
     }
 
@@ -141,53 +149,65 @@ def _ranks() -> object:
     if not (distributed.is_available() and distributed.is_initialized()):
         return None
     groups = distributed.distributed_c10d._world.pg_group_ranks.items()
-    kinds = [(group.group_name, distributed.get_backend(group), ranks) for group, ranks in groups]
+    kinds = [
+        (group.group_name, distributed.get_backend(group), ranks)
+        for group, ranks in groups
+        if isinstance(group, distributed.ProcessGroup)  # or this rank is not in it
+    ]
     return distributed.get_rank(), distributed.get_world_size(), kinds
 
 
-def _variables() -> Mapping[str, str]:
-    names = (name for name in sorted(os.environ) if name.startswith(_VARIABLES))
-    return {
-        name: os.environ[name] for name in names if not name.startswith(_VARIABLES_THAT_COME_AND_GO)
-    }
+def _variables() -> Iterator[tuple[str, object]]:
+    for name in list(os.environ):
+        if name.startswith(_VARIABLES) and not name.startswith(_VARIABLES_THAT_COME_AND_GO):
+            yield f"the variable {name}", os.environ[name]
 
 
-def key(call: Call, codes: Codes, context: Context, plug_in: str) -> str:
-    """Raises ``CannotKeepError``."""
-    ours = dataclasses.asdict(context.settings)
-    with _inductor.patch(call.backend.config):
-        settings = _settings(codes)
-    rules = graphs.decompositions().items()
+def folder_name(call: Call, codes: Codes, plug_in: str) -> str:
+    """Where the frame's traces are. No other release, and no other rank, looks there."""
     return key_of(
         "a frame's traces",
         code=codes.name_of(call.code),
         module=call.globals.get("__name__"),
-        call=(call.may_break, call.backend.dynamic, call.bucket_bytes),
-        plug_in=(plug_in, sorted(context.active)),
-        our_settings={name: ours[name] for name in ours if name not in _NOT_IN_A_RESULT},
-        python=(sys.version, sys.flags.optimize),
-        fatal_warnings=[repr(each) for each in warnings.filters if each[0] == "error"],
-        torch=_torch_key().hex(),
-        system=_system(),
-        packages=_packages(),
-        settings=settings,
-        variables=hashed(_variables()),
-        state=repr(_torchs_state()),
-        devices=_devices(),
+        plug_in=plug_in,
+        python=sys.version,
         ranks=repr(_ranks()),
-        decompositions=sorted(str(op) for op, rule in rules if refusals.is_foreign_rule(rule)),
-    )
+    )[:32]
 
 
-def hint(call: Call) -> str:
+def surroundings(call: Call, codes: Codes, context: Context) -> dict[str, str]:
+    """A hash of each part, under what the report calls it. Raises ``CannotKeepError``."""
+    ours = dataclasses.asdict(context.settings)
+    rules = graphs.decompositions().items()
+    with _inductor.patch(call.backend.config):
+        settings = dict(_settings(codes))
+    parts = {
+        "torch": _torch_key(),
+        "an installed package": _packages(),
+        "the GPU": (_system(), _devices()),
+        "an argument of torch.compile": (call.may_break, call.backend.dynamic, call.bucket_bytes),
+        "a stage of the plug-in": sorted(context.active),
+        **{f"the setting {name}": ours[name] for name in ours if name not in _NOT_IN_A_RESULT},
+        **settings,
+        **dict(_variables()),
+        **{f"torch's state ({name})": state for name, state in _torchs_state().items()},
+        "Python's -O flag": sys.flags.optimize,
+        "which warnings are errors": [each for each in warnings.filters if each[0] == "error"],
+        "a decomposition": sorted(str(op) for op, rule in rules if refusals.is_foreign_rule(rule)),
+    }
+    return {name: hashed(part)[:24] for name, part in parts.items()}
+
+
+def hint(call: Call, around: dict[str, str]) -> str:
     """Equal for calls with the same sizes and numbers, whose trace is then tried first."""
 
     def sketch(value: Any, levels: int) -> object:
-        if type(value) is torch.Tensor:
+        if type(value) is torch.Tensor and not value.is_nested:
             return value.shape
         if levels and type(value) in (list, tuple, dict):
             items = value.values() if type(value) is dict else value
             return [sketch(item, levels - 1) for item in itertools.islice(items, 16)]
         return value if type(value) in (bool, int) else None
 
-    return hashed((call.count_of_graphs, [sketch(value, 2) for value in call.locals.values()]))
+    arguments = [sketch(value, 2) for value in call.locals.values()]
+    return hashed((sorted(around.items()), call.count_of_graphs, arguments))

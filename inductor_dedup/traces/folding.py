@@ -35,6 +35,7 @@ OF_THIS_PROCESS = (torch.seed, sys.getrecursionlimit)
 _BUILTINS_OF_THIS_PROCESS = (id, hash, dir)
 _TO_TEXT = (str, repr, ascii, format, str.format, operator.mod, operator.imod)
 _TEXT_METHODS = ("format", "format_map", "__mod__")
+_IN_ANY_ORDER = ("__contains__", "__len__", "issuperset", "issubset", "isdisjoint")
 REFUSED_VARIABLES = {
     find(f"{_VARIABLES}.misc:RandomVariable"): "it draws from Python's random",
     find(f"{_VARIABLES}.misc:ComptimeVariable"): "it calls comptime",
@@ -100,12 +101,12 @@ def _watch_imports(patches: Patches) -> None:
 
 
 def _watch_sets(patches: Patches) -> None:
-    """A set's order differs between processes. It matters unless the set is only asked ``in``."""
+    """A set's order differs between processes. It matters unless the answer is yes or no."""
     owner = next(kind for kind in _Set.__mro__[::-1] if "Set" in kind.__name__)
 
     def get(variable: Any) -> Any:
         recording = current.get()
-        if recording and not recording.building and (source := vars(variable).get("source")):
+        if recording and not recording.without_order and (source := vars(variable).get("source")):
             tx = translator_at_work()
             if tx is None or tx.current_instruction.opname != "CONTAINS_OP":
                 note(GoneThrough(source))
@@ -114,6 +115,16 @@ def _watch_sets(patches: Patches) -> None:
     def put(variable: Any, items: object) -> None:
         vars(variable)["items"] = items
 
+    def call_method(original: Stock, variable: Any, tx: object, name: str, /, *rest: Any) -> Any:
+        if name not in _IN_ANY_ORDER or (recording := current.get()) is None:
+            return original(variable, tx, name, *rest)
+        with recording.ignoring_order():
+            return original(variable, tx, name, *rest)
+
+    for kind in type(_Variable).all_subclasses:
+        if issubclass(kind, owner) and (kind is owner or "call_method" in vars(kind)):
+            path = f"{kind.__module__}:{kind.__name__}.call_method"
+            patches.wrap(path, call_method, "self", "tx", "name")
     owner.items = property(get, put)
     patches.callback(delattr, owner, "items")
 

@@ -6,7 +6,7 @@ import builtins
 import pickle
 from dataclasses import dataclass
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import bytecode, guards
 from .calls import Call
@@ -27,13 +27,22 @@ class Kept:
 
     name: str  # equal for traces that would serve the same frames
     summary: dict[str, str | None]
+    surroundings: dict[str, str]
     made_up: list[str]
     content: bytes
     graph: Graph | None
 
     def as_bytes(self) -> bytes:
         condition = self.graph.condition if self.graph else None
-        return pickle.dumps(Envelope(self.made_up, self.content, condition))
+        return pickle.dumps(Envelope(self.surroundings, self.made_up, self.content, condition))
+
+
+class Before(NamedTuple):
+    """How things were when the frame's compile began."""
+
+    surroundings: dict[str, str]
+    history: str
+    table: TableSize
 
 
 def history(call: Call, learner: Learner | None) -> str:
@@ -82,10 +91,10 @@ def keep(
     codes: Codes,
     recording: Recording,
     result: Any,
-    before: tuple[str, TableSize],
+    before: Before,
     lesson: Any,
 ) -> Kept:
-    """``before`` has the history and the table as they were. Raises ``CannotKeepError``."""
+    """Raises ``CannotKeepError``."""
     for reason in recording.refusals:
         raise CannotKeepError(reason)
     asked = Questioning(call, codes, recording)
@@ -98,7 +107,7 @@ def keep(
     made: Skipped | Compiled
     summary: dict[str, str | None] = dict.fromkeys(("graph", "bytecode", "guards", "skipping"))
     if result.guarded_code is None:
-        made = Skipped(_actions(result.frame_exec_strategy), result.apply_to_code, before[0])
+        made = Skipped(_actions(result.frame_exec_strategy), result.apply_to_code, before.history)
         summary["skipping"] = hashed(made)
         shapes = None
     else:
@@ -113,7 +122,7 @@ def keep(
     table = recording.graphs[-1].table if recording.graphs else TableSize()
     portraits = asked.reader.portraits
     kernels = [
-        each if portraits.number_of(each) else None for each in before[1].kernels_until(table)
+        each if portraits.number_of(each) else None for each in before.table.kernels_until(table)
     ]
 
     def vet(value: str | bytes | int) -> None:
@@ -125,7 +134,9 @@ def keep(
     writer = Writer(codes, list(recording.installed), vet)
     writer.write(questions)
     writer.portraits = portraits
-    launches = table.launches - before[1].launches
+    launches = table.launches - before.table.launches
     writer.write(Outcome(made, summary, lesson, _marked(recording, portraits), kernels, launches))
     name = hashed((questions.answers, summary, shapes))
-    return Kept(name, summary, list(recording.installed), writer.file.getvalue(), graph)
+    return Kept(
+        name, summary, before.surroundings, list(recording.installed), writer.file.getvalue(), graph
+    )

@@ -54,6 +54,9 @@ _OPS = (find("torch._ops:OperatorBase"), find("torch._ops:OpOverloadPacket"))
 _CustomOp = find("torch._library.custom_ops:CustomOpDef")
 _ProcessGroup = getattr(torch.distributed, "ProcessGroup", ())
 _ENVIRONMENT = vars(os.environ)["_data"]
+_DeviceMesh = find("torch.distributed.device_mesh:DeviceMesh")
+_is_opaque = find("torch._library.opaque_object:is_opaque_type")
+_PYTREE_CONSTANTS = find("torch.utils._pytree:CONSTANT_NODES")
 _PYTREE_NODES = find("torch.utils._pytree:SUPPORTED_NODES")
 _all_rules = find("torch._dynamo.trace_rules:get_torch_obj_rule_map")
 _rule_for_calling = find("torch._dynamo.trace_rules:lookup_callable")
@@ -126,6 +129,11 @@ def _in_any_order(value: object) -> str:
     if type(value) in PLAIN or isinstance(value, (tuple, enum.Enum)):
         return without_addresses(repr(value))
     return f"{home_of(value)}.{getattr(value, '__qualname__', type(value).__qualname__)}"
+
+
+def _in_full(mark: object) -> object:
+    """What ``mark_dynamic`` and its kind have put on a tensor."""
+    return sorted(map(repr, mark)) if isinstance(mark, set) else repr(mark)
 
 
 def _is_a_registry(value: dict[Any, Any]) -> bool:
@@ -208,6 +216,7 @@ class Portraits:
             ((JITCallable, KernelInterface), self._kernel),
             (Config, lambda config, _, todo: _parts(vars(config), todo)),
             (_OPS, lambda op, *_: (str(op), _rule_for_calling(op))),
+            (_DeviceMesh, lambda mesh, *_: _mesh(mesh)),
             (_CustomOp, lambda op, *_: op._qualname),
             (_ProcessGroup, lambda group, *_: (group.group_name, group.rank(), group.size())),
         ]
@@ -230,7 +239,8 @@ class Portraits:
             if self._is_asked_for(key) or (is_special if is_theirs else is_users(home_of(member))):
                 told[key] = member
         others = [key for key in members if key not in _NOISE] if is_theirs else ()
-        return home_of(kind), name, len(order), _rules(kind), others, _parts(told, todo)
+        registers = _registers_with(kind, todo) if is_theirs else None
+        return home_of(kind), name, len(order), _rules(kind), registers, others, _parts(told, todo)
 
     def _is_asked_for(self, name: str) -> bool:
         return name in self._names or name in _CALLED_BY_DYNAMO or name.startswith(_DYNAMOS_MARKS)
@@ -268,10 +278,11 @@ class Portraits:
         told = [
             (tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad, tensor.is_leaf),
             (tensor.is_inference(), tensor._base is None, list(marks)),
-            _parts({key: marks[key] for key in marks if key.startswith(_DYNAMOS_MARKS)}, todo),
+            [_in_full(marks[key]) for key in marks if key.startswith(_DYNAMOS_MARKS)],
             tensor.grad_dtype if tensor.is_leaf else None,
         ]
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor):
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
+        if is_plain and torch._C._has_storage(tensor):
             storage = self._storages.setdefault(storage_of(tensor), len(self._storages))
             told += [storage, tensor.dim(), tensor.storage_offset(), tensor.data_ptr() % 16]
             told += [tensor.shape, tensor.stride()] if look is Look.WHOLE else []
@@ -365,6 +376,11 @@ _OF_A_CLASS = ("__mro__", "__flags__", "__qualname__", "__name__")
 _SMALL = (types.GenericAlias, types.UnionType, torch.finfo, torch.iinfo, torch._C.DispatchKeySet)
 
 
+def _mesh(mesh: Any) -> object:
+    groups = getattr(mesh, "_dim_group_names", None)
+    return mesh.device_type, mesh.mesh.tolist(), mesh.mesh_dim_names, mesh.get_coordinate(), groups
+
+
 def _is_numpys(value: object) -> bool:
     """A scalar or a dtype. An array is an input, as a tensor is."""
     return package_of(home_of(value)) == "numpy" and type(value).__name__.endswith("DType")
@@ -384,6 +400,16 @@ def _parts(named: Mapping[str, Any], todo: Todo) -> list[str]:
     """Have these described too. Returns their names."""
     todo += ((part, Look.DEEP) for part in named.values())
     return list(named)
+
+
+def _registers_with(kind: type, todo: Todo) -> object:
+    """Whether torch takes it apart, or for a constant. Dynamo looks there without a guard."""
+    if node := _PYTREE_NODES.get(kind):
+        todo.append((tuple(node), Look.DEEP))
+    in_optree = getattr(sys.modules.get("optree.registry"), "_NODETYPE_REGISTRY", {})
+    in_a_namespace = (each for each in in_optree if type(each) is tuple and each[-1] is kind)
+    is_constant = kind in _PYTREE_CONSTANTS or _is_opaque(kind)
+    return bool(node), is_constant, kind in in_optree, [each[0] for each in in_a_namespace]
 
 
 def _rules(value: object) -> object:

@@ -42,6 +42,7 @@ _Lazy = find(f"{_VARIABLES}.lazy:LazyVariableTracker")
 _NEW = tuple(find(f"{_VARIABLES}.base:{kind}MutationNew") for kind in ("Attribute", "Value"))
 _is_unguarded = find("torch._dynamo.source:is_from_skip_guard_source")
 _Global = find("torch._dynamo.source:GlobalSource")
+_global_behind = find("torch._dynamo.source:get_global_source_name")
 _Chained = find("torch._guards:ChainedSource")
 _DYNAMOS_OWN = tuple(  # sources of what the trace itself has made, or of no value
     find(f"torch._dynamo.source:{name}Source")
@@ -144,7 +145,11 @@ class Questioning:
         self._ask(reads.Classes())
         # A computed string that names no attribute may be private, and is of no use.
         names = frozenset(self._public | (self._computed & self.reader.portraits.members))
-        return Questions(names, dict(self._added()), [*self._answers], [*self._answers.values()])
+        added = dict(self._added())
+        for name in map(_global_behind, self._looks):
+            if name in self._recording.installed and name not in added:
+                raise CannotKeepError(f"it reads the global {name}, which Dynamo has added")
+        return Questions(names, added, [*self._answers], [*self._answers.values()])
 
     def _ask(self, read: Read) -> None:
         if read not in self._answers:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+import logging
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +23,7 @@ from ..support.patching import find
 from ..tracing.graphs import triton_op_name
 from ..tracing.reach import Reach, TooLargeError
 from .codes import nested_in
-from .portraits import Look, Portraits, home_of
+from .portraits import PLAIN, Look, Portraits, home_of
 from .reasons import CannotKeepError
 
 _DEFINITIONS = find("torch._library.custom_ops:OPDEFS")
@@ -39,6 +41,14 @@ _OPEN_ENDED = frozenset(
     | {"eval", "exec", "__import__", "open", "input", "id", "hash", "environ", "getenv"}
     | {"__getattribute__", "__globals__", "__subclasses__", "seed", "initial_seed", "knobs"}
     | {"mem_get_info", "memory_allocated", "memory_reserved", "load_library"}
+    | {"isEnabledFor", "getEffectiveLevel", "filters"}
+)
+_OPENED = (
+    *(type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
+    *(types.MemberDescriptorType, types.SimpleNamespace, dict, list, tuple, enum.Enum),
+    *(staticmethod, classmethod, property, functools.partial, functools.cached_property),
+    *(_CachedFunction, _CustomOp, *_OPS, torch.nn.Module, logging.Logger, re.Pattern),
 )
 _METHODS = (types.FunctionType, classmethod, staticmethod, property)
 _CALLED_ON_A_CLASS = ("__class_getitem__", "__subclasshook__")
@@ -87,6 +97,17 @@ def _unseen_reads(reach: Reach) -> Iterator[str]:
             yield f"calls {value.__qualname__}, which keeps its results"
         elif type(value) is types.FunctionType and is_users(package) and _imports(value):
             yield f"imports a module in {value.__qualname__}"
+        elif not _is_opened(value):
+            yield f"reads a {type(value).__name__}"
+
+
+def _is_opened(value: object) -> bool:
+    """Whether all that code could get from it has been reached, or is described with it."""
+    home = home_of(type(value))
+    if type(value) in (set, frozenset):
+        return all(type(item) in PLAIN for item in value)  # type: ignore[attr-defined]
+    is_known = type(value) in PLAIN or isinstance(value, _OPENED)
+    return is_known or is_users(home) or package_of(home) in ("triton", "typing")
 
 
 def _imports(function: types.FunctionType) -> bool:

@@ -6,8 +6,10 @@ Every Python value that takes part in a trace gets a ``VariableTracker``, and mo
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -126,9 +128,18 @@ class Recording:
     strategies: list[tuple[CodeType, Any]] = field(default_factory=list)  # for other frames
     refusals: list[str] = field(default_factory=list)
     addresses: set[int] = field(default_factory=set)  # that traced code has taken
-    building: int = 0  # how many calls of `VariableBuilder` are open
+    without_order: int = 0  # how many `ignoring_order` blocks are open
     guards: Guards | None = None
     graphs: list[Graph] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def ignoring_order(self) -> Iterator[None]:
+        """Around work on a set whose result does not depend on the order of its items."""
+        self.without_order += 1
+        try:
+            yield
+        finally:
+            self.without_order -= 1
 
 
 # Dynamo's frames lie between the start of a compile and the hooks that take part in it.
@@ -159,11 +170,8 @@ def _build(original: Stock, builder: Any, value: object) -> Any:
         innermost = builder.tx.output.current_tx
         if innermost.f_code is not _LOOKING_UP_A_VARIABLE:
             refuse("it reads the whole environment")
-    recording.building += 1
-    try:
+    with recording.ignoring_order():
         built.variable = original(builder, value)
-    finally:
-        recording.building -= 1
     return built.variable
 
 

@@ -11,6 +11,7 @@ from ..support.patching import find
 from . import bytecode, graphs, guards
 from .calls import Call
 from .codes import Codes
+from .keeping import Before
 from .pickling import Loader
 from .reads import Reader
 from .reasons import ChangedError
@@ -36,9 +37,12 @@ class Match:
     condition: str | None
 
     @classmethod
-    def of(cls, content: bytes, call: Call, codes: Codes, history: str) -> Match:
+    def of(cls, content: bytes, call: Call, codes: Codes, before: Before) -> Match:
         """Raises ``ChangedError``."""
         envelope: Envelope = pickle.loads(content)
+        for part in {**before.surroundings, **envelope.surroundings}:
+            if before.surroundings.get(part) != envelope.surroundings.get(part):
+                raise ChangedError(f"{part} has changed")
         made_up = list(map(bytecode.renamed, envelope.made_up))
         loader = Loader(envelope.content, made_up)
         questions: Questions = loader.load()
@@ -51,7 +55,7 @@ class Match:
         outcome: Outcome = loader.load()
         if isinstance(outcome.result, Compiled):
             outcome.result.guards.check_sizes(reader.value_at)
-        elif outcome.result.history != history:
+        elif outcome.result.history != before.history:
             raise ChangedError("its earlier calls were different")
         added = [name for name in made_up if name in questions.added]
         return cls(call, reader, added, outcome, envelope.condition)

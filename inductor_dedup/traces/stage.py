@@ -24,7 +24,7 @@ from ..support.scoping import scoped
 from . import fence, folding, graphs, guards, keeping, recording, reusing
 from .calls import Call
 from .codes import Codes
-from .keeping import Kept
+from .keeping import Before, Kept
 from .reasons import CannotKeepError, ChangedError
 from .recording import Recording
 from .reusing import Match
@@ -53,8 +53,7 @@ class _Frame:
     call: Call
     learner: Learner | None
     shelf: Shelf
-    history: str
-    table: graphs.TableSize
+    before: Before
     result: Any = None  # if a stored trace has served
     compared_with: tuple[Path, dict[str, str | None]] | None = None  # one that would have served
 
@@ -130,10 +129,12 @@ class Traces:
             if (plug_in := keys.ours()) is None:  # `options=` has switched it off
                 return None
         self._hashing.join()
-        key = fence.key(call, self._codes, self._context, plug_in)
+        around = fence.surroundings(call, self._codes, self._context)
         tree = overlay.writable_tree(self._context.settings.cache_dir)
-        shelf = Shelf(tree.traces / key[:32], fence.hint(call))
-        return _Frame(call, learner, shelf, keeping.history(call, learner), graphs.TableSize())
+        folder = tree.traces / fence.folder_name(call, self._codes, plug_in)
+        shelf = Shelf(folder, fence.hint(call, around))
+        before = Before(around, keeping.history(call, learner), graphs.TableSize())
+        return _Frame(call, learner, shelf, before)
 
     def _try_the_stored(self, frame: _Frame) -> None:
         reasons = []
@@ -156,7 +157,7 @@ class Traces:
             self._note(code, traced_because=reasons[0])
 
     def _try(self, frame: _Frame, path: Path, content: bytes) -> None:
-        match = Match.of(content, frame.call, self._codes, frame.history)
+        match = Match.of(content, frame.call, self._codes, frame.before)
         if self._context.settings.traces == "verify":
             match.check()
             frame.compared_with = path, match.outcome.summary
@@ -167,9 +168,8 @@ class Traces:
 
     def _keep(self, frame: _Frame, trace: Recording, result: Any) -> None:
         lesson = frame.learner.lesson() if frame.learner else None
-        before = frame.history, frame.table
         try:
-            kept = keeping.keep(frame.call, self._codes, trace, result, before, lesson)
+            kept = keeping.keep(frame.call, self._codes, trace, result, frame.before, lesson)
         except CannotKeepError as reason:
             self._compare(frame, None, f"a fresh one cannot be stored: {reason}")
             raise

@@ -22,6 +22,7 @@ class Learner(Protocol):
 class Envelope(NamedTuple):
     """The outside of a trace's file."""
 
+    surroundings: dict[str, str]
     made_up: list[str]  # the names of globals that Dynamo chose
     content: bytes  # the questions, then the outcome
     condition: str | None  # that its graph's cache entry has on sizes

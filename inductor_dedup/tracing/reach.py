@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import torch
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from ..fingerprint import IndescribableError, describe
@@ -49,18 +50,30 @@ def code_text(code: types.CodeType) -> str:
     return repr((code.co_code, code.co_names, [constant(each) for each in code.co_consts]))
 
 
+def _attribute(owner: Any, name: str) -> Any:
+    """As ``getattr``, but it runs nothing."""
+    found = inspect.getattr_static(owner, name, _ABSENT)
+    if type(found) is types.MemberDescriptorType and not isinstance(owner, type):  # a slot
+        return getattr(owner, name, _ABSENT)
+    if found is _ABSENT and issubclass(type(owner), torch.nn.Module):
+        tensors = (vars(owner).get(table, {}) for table in ("_parameters", "_buffers"))
+        return next((table[name] for table in tensors if name in table), _ABSENT)
+    return found
+
+
 class Reach:
     """The kernels, code and plain values that some functions reach.
 
     It follows globals, closures and containers. In a module, class or object of the user's, it
-    follows each attribute whose name the code mentions. A computed name is beyond it.
+    follows each attribute whose name the code mentions, and so in a function or an ``nn.Module``.
+    A computed name is beyond it.
     """
 
-    def __init__(self, also_named: Iterable[str] = ()) -> None:
+    def __init__(self) -> None:
         self.kernels: list[Any] = []
         self.facts: list[str] = []
         self._seen: dict[int, Any] = {}  # which keeps each id its value's own
-        self.names = dict.fromkeys(also_named)
+        self.names = dict.fromkeys(["forward", "__call__"])  # which a call need not name
         self._owners: list[Any] = []
         self._asked: dict[int, int] = {}  # for each owner, how many of the names it has been asked
         self._count = 0
@@ -85,7 +98,7 @@ class Reach:
         names = list(self.names)
         for owner in self._owners:
             for name in names[self._asked.get(id(owner), 0) :]:
-                if (found := inspect.getattr_static(owner, name, _ABSENT)) is not _ABSENT:
+                if (found := _attribute(owner, name)) is not _ABSENT:
                     yield found
             self._asked[id(owner)] = len(names)
 
@@ -123,6 +136,14 @@ class Reach:
             return [value.__wrapped__]
         if kind is property:
             return [value.fget]
+        if kind is functools.cached_property:
+            return [value.func]
+        if kind is types.BuiltinMethodType:  # as `table.get`
+            self.facts.append(value.__name__)
+            return [value.__self__]
+        if issubclass(kind, torch.nn.Module):
+            self._owners.append(value)
+            return [vars(value).get("_modules")]
         return self._open_data(value)
 
     def _open_kernel(self, kernel: KernelInterface) -> list[Any]:
@@ -141,6 +162,7 @@ class Reach:
             return [vars(function).get("__wrapped__")]  # a library's decorator, if it is one
         names = dict.fromkeys(code_names(function.__code__))
         self.names.update(names)
+        self._owners += [function] if vars(function) else []
         self.facts.append(code_text(function.__code__))
         scope = function.__globals__
         named = [scope[name] for name in names if name in scope]

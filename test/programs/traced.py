@@ -4,6 +4,7 @@ It has what differs between real processes: addresses, and the order of a set of
 """
 
 import json
+import keyword
 import os
 
 import torch
@@ -36,12 +37,14 @@ class Layer(torch.nn.Module):
     def forward(self, x):
         x = Double.apply(x * self.gain)
         torch._dynamo.graph_break()
-        return x.sin() + dist.get_rank() if self.kind in KINDS else x
+        is_known = self.kind in KINDS and KINDS.issuperset([self.kind])
+        return x.sin() + dist.get_rank() if is_known and not keyword.iskeyword(self.kind) else x
 
 
 def main():
     device = testing.enable()
     dist.init_process_group("fake", rank=int(os.environ["RANK"]), world_size=2, store=FakeStore())
+    dist.new_group([0])  # which one rank is not in
     inductor_dedup.install(strict=True)
     model = torch.nn.Sequential(Layer("plain"), Layer("plain")).to(device)
     compiled = torch.compile(model)

@@ -101,6 +101,43 @@ def test_a_change_behind_a_triton_op(program, edit):
     check_edit(program(source), KERNEL_EDITS[edit])
 
 
+BEHIND_AN_OP = {
+    "child of a module": ("NET.child.gain", "NET.child.gain = 3.0"),
+    "forward of a module": ("NET()", "GAIN = 3.0"),
+    "attribute of a function": ("marked.gain", "marked.gain = 3.0"),
+    "method of a dict": ("look_up('gain')", "TABLE['gain'] = 3.0"),
+    "cached property": ("Net().cached", "GAIN = 3.0"),
+}
+
+
+@pytest.mark.parametrize("traces", ["fresh", "reuse"])
+@pytest.mark.parametrize("case", BEHIND_AN_OP)
+def test_what_an_ops_backward_formula_reaches(program, case, traces):
+    read, edit = BEHIND_AN_OP[case]
+    restarted = program(f"""
+        GAIN, TABLE = 2.0, {{"gain": 2.0}}
+        look_up = TABLE.get
+
+        class Net(torch.nn.Module):
+            forward = lambda self: GAIN
+            cached = functools.cached_property(lambda self: GAIN)
+
+        NET, marked = Net(), lambda: None
+        NET.child = torch.nn.Module()
+        NET.child.gain = marked.gain = 2.0
+
+        @torch.library.triton_op("restarts::gained", mutates_args=())
+        def op(x: torch.Tensor, gain: float) -> torch.Tensor:
+            return launch(torch.library.wrap_triton(scale), x, gain)
+
+        op.register_autograd(lambda ctx, gradient: (op(gradient.contiguous(), {read}), None))
+        model = lambda x: op(x, 1.0).sin()
+    """)
+    starts = [restarted.start(each, train=True, traces=traces) for each in ("", edit, "")]
+    assert starts[0].results[0][1][0][0] != starts[1].results[0][1][0][0]
+    assert starts[2].total("reused") == (traces == "reuse")
+
+
 def test_a_change_in_a_backward_pass(program):
     restarted = program("""
         GAIN = 3.0

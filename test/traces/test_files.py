@@ -78,7 +78,9 @@ def test_a_setting_of_torchs_has_its_own_traces(program):
     restarted = program(SOURCE)
     restarted.start()
     edit = "enter(torch._inductor.config.patch(emulate_precision_casts=True))"
-    assert restarted.start(edit).counts == (1, 0)
+    again = restarted.start(edit)
+    assert again.counts == (1, 0)
+    assert again.reasons("traced") == ["torch._inductor.config.emulate_precision_casts has changed"]
 
 
 def test_nothing_private_is_stored(program, tmp_path, monkeypatch):
