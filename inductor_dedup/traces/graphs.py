@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -99,6 +100,18 @@ def fill_table(kernels: Sequence[Any], launches: int) -> None:
         SIDE_TABLE.add_kernel(object() if kernel is None else kernel)
     for _ in range(launches):
         SIDE_TABLE.add_constant_args({})
+
+
+def attention_order() -> list[int]:
+    """Torch puts cuDNN first in it when it first picks an attention kernel, as in a trace."""
+    return list(torch._C._get_sdp_priority_order())
+
+
+def pick_an_attention_kernel() -> None:
+    """Have that happen now, so that later frames find what they found after a real trace."""
+    heads = torch.empty(1, 1, 8, 8, device="cuda", dtype=torch.float16)
+    with contextlib.suppress(RuntimeError):  # the program may have switched every kernel off
+        torch._fused_sdp_choice(heads, heads, heads)
 
 
 def _obstacles(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[str]:

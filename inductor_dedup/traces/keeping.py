@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from . import bytecode, guards
 from .calls import Call
 from .codes import Codes, hashed
-from .graphs import Graph, TableSize
+from .graphs import Graph, TableSize, attention_order
 from .pickling import Writer
 from .portraits import Portraits
 from .privacy import Privacy
@@ -43,6 +43,7 @@ class Before(NamedTuple):
     surroundings: dict[str, str]
     history: str
     table: TableSize
+    attention_order: list[int]
 
 
 def history(call: Call, learner: Learner | None) -> str:
@@ -135,7 +136,9 @@ def keep(
     writer.write(questions)
     writer.portraits = portraits
     launches = table.launches - before.table.launches
-    writer.write(Outcome(made, summary, lesson, _marked(recording, portraits), kernels, launches))
+    marked = _marked(recording, portraits)
+    picks_attention = attention_order() != before.attention_order
+    writer.write(Outcome(made, summary, lesson, marked, kernels, launches, picks_attention))
     name = hashed((questions.answers, summary, shapes))
     return Kept(
         name, summary, before.surroundings, list(recording.installed), writer.file.getvalue(), graph

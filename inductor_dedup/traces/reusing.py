@@ -74,6 +74,8 @@ class Match:
         for code, actions in self.outcome.others:
             _set_strategy(code, _Strategy(*map(_Action, actions)))
         graphs.fill_table(self.outcome.kernels, self.outcome.launches)
+        if self.outcome.picks_attention:
+            graphs.pick_an_attention_kernel()
         if learner and self.outcome.lesson:
             learner.learn(self.outcome.lesson)
         return result

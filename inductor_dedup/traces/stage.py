@@ -133,7 +133,9 @@ class Traces:
         tree = overlay.writable_tree(self._context.settings.cache_dir)
         folder = tree.traces / fence.folder_name(call, self._codes, plug_in)
         shelf = Shelf(folder, fence.hint(call, around))
-        before = Before(around, keeping.history(call, learner), graphs.TableSize())
+        before = Before(
+            around, keeping.history(call, learner), graphs.TableSize(), graphs.attention_order()
+        )
         return _Frame(call, learner, shelf, before)
 
     def _try_the_stored(self, frame: _Frame) -> None:

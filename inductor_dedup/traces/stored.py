@@ -69,3 +69,4 @@ class Outcome:
     others: list[tuple[CodeType, Actions]]  # the frames that tracing has marked
     kernels: list[Any]  # that it added to torch's table; None for one that tracing had built
     launches: int
+    picks_attention: bool  # it was the first in its process to pick an attention kernel
