@@ -26,6 +26,10 @@ WARM_ROUNDS = 2  # CUDA graphs are recorded in a shape's second step, and replay
 TIMED_ROUNDS = 5
 
 
+def _cubins() -> int:
+    return len(list(Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin")))
+
+
 class Clock:
     """Times each step. Those after the job's start wait until they have the GPU to themselves."""
 
@@ -41,6 +45,7 @@ class Clock:
         self._is_in_background = tuning_steps > 0
         self._waited = 0.0
         self._began: float | None = None
+        self._cubins = _cubins()
 
     def __call__(self) -> None:
         if torch.cuda.is_available():
@@ -63,7 +68,7 @@ class Clock:
             report["kernels"] = {k["name"]: [k["tunings"], k["seconds"]] for k in report["kernels"]}
             if self._is_in_background:
                 self.save(settled_seconds=sum(self.steps) + self._waited)
-            self.save(report=report, cache=counters["aot_autograd"])
+            self.save(report=report, cache=counters["aot_autograd"], built=_cubins() - self._cubins)
             (self._folder / "started").unlink()
             torch.cuda.empty_cache()  # many samples may be waiting
             fcntl.flock(self._gpu_lock, fcntl.LOCK_EX)  # which first gives up the shared lock

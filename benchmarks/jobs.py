@@ -178,14 +178,15 @@ def row(result: dict[str, Any], results: list[dict[str, Any]], limit: float | No
         str(graphs[-1] - graphs[:2][-1]),
         shown(loss_error(result, results), 4),
         str(sum(frame["compiles"] for frame in frames)) if frames else "",
+        shown(result.get("built"), 0),
     ]
 
 
 def render(results: list[dict[str, Any]], limit: float | None) -> str:
     header = ["job", "mode", "first step", "start, s", "tuned, s", "step, ms", "GPU MiB", "graphs"]
-    header += ["after step 2", "loss error", "traces"]
+    header += ["after step 2", "loss error", "traces", "built"]
     ordered = sorted(results, key=lambda r: ([*JOBS].index(r["job"]), [*MODES].index(r["mode"])))
-    return table(header, [row(result, results, limit) for result in ordered], range(2, 11))
+    return table(header, [row(result, results, limit) for result in ordered], range(2, 12))
 
 
 def is_unfit(result: dict[str, Any], results: list[dict[str, Any]]) -> bool:

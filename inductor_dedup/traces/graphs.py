@@ -70,10 +70,10 @@ class Graph:
 
     @property
     def obstacle(self) -> str | None:
-        if len(self.keys) != 1:
-            return (
-                "its graph bypassed AOTAutograd's cache" if not self.keys else "its graph was split"
-            )
+        if not self.keys:
+            return "its graph bypassed AOTAutograd's cache"
+        if len(self.keys) > 1:
+            return "its graph was split"
         if self.condition == _NEVER_SERVED:
             return "an op launches a kernel that its cache key does not cover"
         return None

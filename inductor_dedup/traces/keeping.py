@@ -103,7 +103,6 @@ def keep(
     theirs = (name for name in loaded if not name.startswith("__"))
     modules = [name for name in theirs if isinstance(call.globals.get(name), ModuleType)]
     questions = asked.questions(modules)
-    privacy = Privacy(asked)
     graph = None
     made: Skipped | Compiled
     summary: dict[str, str | None] = dict.fromkeys(("graph", "bytecode", "guards", "skipping"))
@@ -123,16 +122,10 @@ def keep(
     table = recording.graphs[-1].table if recording.graphs else TableSize()
     portraits = asked.reader.portraits
     kernels = [
-        each if portraits.number_of(each) else None for each in before.table.kernels_until(table)
+        None if portraits.number_of(each) is None else each
+        for each in before.table.kernels_until(table)
     ]
-
-    def vet(value: str | bytes | int) -> None:
-        if not isinstance(value, int):
-            privacy.vet(value)
-        elif value in recording.addresses:
-            raise CannotKeepError("it would hold an object's address")
-
-    writer = Writer(codes, list(recording.installed), vet)
+    writer = Writer(codes, list(recording.installed), Privacy(asked, recording.addresses).vet)
     writer.write(questions)
     writer.portraits = portraits
     launches = table.launches - before.table.launches

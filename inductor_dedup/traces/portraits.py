@@ -81,6 +81,8 @@ _TOLD_BY_REPR = (  # objects from these modules are small, and Dynamo reads them
     *("typing", "typing_extensions", "inspect", "dataclasses", "logging", "decimal", "fractions"),
     *("datetime", "pathlib", "torch.distributed.tensor.placement_types"),
 )
+_OF_A_CLASS = ("__mro__", "__flags__", "__qualname__", "__name__")
+_SMALL = (types.GenericAlias, types.UnionType, torch.finfo, torch.iinfo, torch._C.DispatchKeySet)
 _IMMUTABLE_CLASS = 1 << 8
 _CALLED_BY_DYNAMO = ("forward", "backward", "setup_context")
 _BEHIND_A_VIEW = ("_base", "storage", "untyped_storage", "_typed_storage")
@@ -88,13 +90,8 @@ _DYNAMOS_MARKS = ("_dynamo", "_torchdynamo", "torchdynamo", "_ddp", "_is_fsdp", 
 _NOISE = frozenset(  # Python or Dynamo writes these as it goes, or they hold an address
     {"__doc__", "__slotnames__", "__annotations__", "__annotations_cache__", "_abc_impl"}
     | {"___needs_generation_tag_patch", "___needs_mutation_patch", "_torchdynamo_wrapper_id"}
-    | {
-        "_dynamo_static_input_type",
-        "__dynamo_disable",
-        "__firstlineno__",
-        "__dict__",
-        "__weakref__",
-    }
+    | {"_dynamo_static_input_type", "__dynamo_disable"}
+    | {"__firstlineno__", "__dict__", "__weakref__"}
 )
 
 Todo = list[tuple[Any, Look]]
@@ -138,9 +135,7 @@ def _in_full(mark: object) -> object:
 
 def _is_a_registry(value: dict[Any, Any]) -> bool:
     """Whether its keys come and go, and Dynamo looks up only single ones."""
-    is_a_namespace = dict.__contains__(value, "__builtins__") or dict.__contains__(
-        value, "__spec__"
-    )
+    is_a_namespace = not dict.keys(value).isdisjoint(("__builtins__", "__spec__"))
     return is_a_namespace or value is sys.modules or value is _ENVIRONMENT
 
 
@@ -247,13 +242,12 @@ class Portraits:
 
     def _function(self, function: types.FunctionType, look: Look, todo: Todo) -> object:
         attributes = {name: each for name, each in vars(function).items() if name not in _NOISE}
+        wanted = (name for name in attributes if self._is_asked_for(name) or name.endswith("__"))
         parts = {
             "code": function.__code__,
             "defaults": function.__defaults__,
             "keyword defaults": function.__kwdefaults__,
-            **{
-                k: each for k, each in attributes.items() if self._is_asked_for(k) or k[-2:] == "__"
-            },
+            **{name: attributes[name] for name in wanted},
         }
         self.members.update(attributes, function.__code__.co_varnames)
         if "__annotations__" in self._names:
@@ -355,7 +349,7 @@ class Portraits:
                 return describe(value)
             except IndescribableError:
                 pass
-        if home in _TOLD_BY_REPR or issubclass(kind, _SMALL) or _is_numpys(value):
+        if home in _TOLD_BY_REPR or issubclass(kind, _SMALL) or _is_a_numpy_dtype(value):
             return without_addresses(repr(value))
         if base := next((each for each in kind.__mro__[1:-1] if each in PLAIN), None):
             return base.__repr__(value), self._own_attributes(value, look, todo)  # type: ignore[call-arg]
@@ -372,17 +366,12 @@ class Portraits:
         return list(attributes) if look < Look.WHOLE else _parts(attributes, todo)
 
 
-_OF_A_CLASS = ("__mro__", "__flags__", "__qualname__", "__name__")
-_SMALL = (types.GenericAlias, types.UnionType, torch.finfo, torch.iinfo, torch._C.DispatchKeySet)
-
-
 def _mesh(mesh: Any) -> object:
     groups = getattr(mesh, "_dim_group_names", None)
     return mesh.device_type, mesh.mesh.tolist(), mesh.mesh_dim_names, mesh.get_coordinate(), groups
 
 
-def _is_numpys(value: object) -> bool:
-    """A scalar or a dtype. An array is an input, as a tensor is."""
+def _is_a_numpy_dtype(value: object) -> bool:
     return package_of(home_of(value)) == "numpy" and type(value).__name__.endswith("DType")
 
 

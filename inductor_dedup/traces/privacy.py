@@ -14,9 +14,10 @@ _PLAIN_NAME = re.compile(r"[a-z_]+(\d{1,3}(_[a-z_]+)?)?")  # as `input_ids` and 
 
 
 class Privacy:
-    """Knows the strings that one trace has read or computed."""
+    """Knows the strings that one trace has read or computed, and the addresses it took."""
 
-    def __init__(self, asked: Questioning) -> None:
+    def __init__(self, asked: Questioning, addresses: set[int]) -> None:
+        self._addresses = addresses
         self._asked = asked
         self._is_public = functools.cache(self._is_in_the_program)
         read = map(os.fsdecode, asked.strings_read)
@@ -33,8 +34,14 @@ class Privacy:
         words = text.split("_") if _PLAIN_NAME.fullmatch(text) else [text]  # as f"output_{name}"
         return all(any(word in file for file in files) for word in words)
 
-    def vet(self, string: str | bytes) -> None:
-        """Refuse one of those, or a part of one. It may be a dict's key, or a constant."""
+    def vet(self, value: str | bytes | int) -> None:
+        """Refuse one of those, or what holds one. It may be a dict's key, or a constant."""
+        if not isinstance(value, int):
+            self._vet_string(value)
+        elif value in self._addresses:
+            raise CannotKeepError("it would hold an object's address")
+
+    def _vet_string(self, string: str | bytes) -> None:
         text = os.fsdecode(string)
         is_private = string in self._asked.strings and not self._is_public(text)
         if is_private or any(each in text for each in self._private):
