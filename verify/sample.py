@@ -13,7 +13,7 @@ import os
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -83,16 +83,20 @@ def _measure(case: Case, mode: str) -> Sample:
         hits=torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"],
         foreseen=report["avoided"].get("failing_traces", 0),
         reused=sum(frame.get("reused", 0) + frame.get("verified", 0) for frame in frames),
-        untrusted=tuple(_untrusted(frames)) if mode in ("reuse", "verify") else (),
+        uncacheable=torch._dynamo.utils.counters["inductor"]["fxgraph_cache_bypass"],
+        stale=tuple(_why(frame) for frame in frames if frame.get("stale_because")),
+        retraced=tuple(
+            _why(frame)
+            for frame in frames
+            if mode in ("reuse", "verify") and frame["compiles"] > frame["verified"]
+        ),
     )
 
 
-def _untrusted(frames: list[dict[str, Any]]) -> Iterator[str]:
-    """Nothing has changed since `record`, so each frame should have a trace, and a right one."""
-    for frame in frames:
-        if frame["stale_because"] or frame["compiles"] > frame["verified"]:
-            reasons = (frame[f"{each}_because"] for each in ("stale", "not_stored", "traced"))
-            yield f"{frame['name']} at {frame['location']}: {next(filter(None, reasons), 'traced')}"
+def _why(frame: dict[str, Any]) -> str:
+    """Names a frame, and what kept a stored trace from serving it rightly."""
+    reasons = (frame[f"{each}_because"] for each in ("stale", "not_stored", "traced"))
+    return f"{frame['name']} at {frame['location']}: {next(filter(None, reasons), 'traced')}"
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -35,7 +35,9 @@ class Sample:
     foreseen: int = 0  # graph breaks that were not traced again
     hits: int = 0  # of AOTAutograd's cache
     reused: int = 0  # stored traces that served, or were verified
-    untrusted: tuple[str, ...] = ()  # frames whose stored traces were stale, or should have served
+    uncacheable: int = 0  # graphs that bypass Inductor's own cache
+    stale: tuple[str, ...] = ()  # frames whose stored traces differ from fresh ones
+    retraced: tuple[str, ...] = ()  # frames that no stored trace served, though nothing had changed
 
 
 def faults(stock: Sample, ours: Sample) -> list[str]:
@@ -45,7 +47,10 @@ def faults(stock: Sample, ours: Sample) -> list[str]:
         for name in sorted({*stock.errors, *ours.errors})
         if not share_of_stocks_error(stock, ours, name) <= ERROR_FACTOR  # NaN fails too
     ]
-    return [*found, *ours.untrusted, *differences(stock.calls, ours.calls)]
+    # A trace names a cached graph, so there is none where stock cannot cache the graph either.
+    excused = len(ours.retraced) <= min(stock.uncacheable, ours.uncacheable)
+    retraced = () if excused else ours.retraced
+    return [*found, *ours.stale, *retraced, *differences(stock.calls, ours.calls)]
 
 
 def share_of_stocks_error(stock: Sample, ours: Sample, name: str) -> float:

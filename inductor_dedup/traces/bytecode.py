@@ -21,7 +21,7 @@ from typing import Any
 
 from ..support.origins import closure_of
 from ..support.patching import find
-from .codes import Codes, hashed, without_addresses
+from .codes import COMPREHENSION, Codes, hashed, without_addresses
 from .portraits import Portraits, attributes_of
 from .reasons import CannotKeepError
 
@@ -32,7 +32,6 @@ _frames = find("torch._dynamo.convert_frame:")
 _unique = find("torch._dynamo.bytecode_transformation:unique_id")
 _GRAPH = "__compiled_fn"
 _RESUME = "__resume_at"
-_COMPREHENSION = "__comprehension"  # with a graph break inside, from Python 3.12
 IMPORT = "__import_"
 
 
@@ -60,7 +59,7 @@ def stand_in_for(name: str, value: Any) -> Any:
     """What to store for one of those globals."""
     if name.startswith(_GRAPH):
         return CompiledGraph()
-    if name.startswith((_RESUME, _COMPREHENSION)) and isinstance(value, types.FunctionType):
+    if name.startswith((_RESUME, COMPREHENSION)) and isinstance(value, types.FunctionType):
         is_a_maker = value.__name__ != name
         return Resume(closure_of(value)["code"] if is_a_maker else value.__code__)
     return value

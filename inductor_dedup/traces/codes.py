@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import re
+import string
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,7 @@ from .reasons import CannotKeepError
 _LOOKUP = "torch._dynamo.resume_execution:ContinueExecutionCache.lookup"
 _RESUME_PREFIX = find("torch._dynamo.resume_execution:TORCH_DYNAMO_RESUME_IN_PREFIX")
 _rewritten = find("torch._dynamo.convert_frame:output_codes")
+COMPREHENSION = "__comprehension"  # Dynamo writes one that has a graph break, from Python 3.12
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 make_resume_function = find_function(_LOOKUP)
 
@@ -99,8 +101,10 @@ class Codes:
     def _facts(self, code: CodeType) -> object:
         if arguments := self.arguments_of(code):
             return self.name_of(arguments[0]), without_addresses(repr(arguments[1:]))
+        is_numbered = code.co_name.startswith(COMPREHENSION)
+        name = code.co_name.rstrip(string.digits) if is_numbered else code.co_name
         return (
-            (code.co_name, code.co_flags, code.co_code, getattr(code, "co_exceptiontable", None)),
+            (name, code.co_flags, code.co_code, getattr(code, "co_exceptiontable", None)),
             (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount),
             (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars),
             [self.name_constant(each) for each in code.co_consts],

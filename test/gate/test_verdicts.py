@@ -53,3 +53,13 @@ def test_it_covers_twelve_architectures_and_every_task():
     assert {case.task for case in EVERY_CASE} == set(TASKS)
     with pytest.raises(ValueError, match="is not of the form MODEL/"):
         Case.parse("llama/training")
+
+
+@pytest.mark.parametrize(
+    ("stocks", "ours", "expected"),
+    [(0, 0, ["old", "again"]), (0, 1, ["old", "again"]), (1, 0, ["old", "again"]), (1, 1, ["old"])],
+)
+def test_a_frame_may_be_traced_again_only_if_stock_cannot_cache_it(stocks, ours, expected):
+    stock = Sample({}, Counter(), 0, uncacheable=stocks)
+    sample = Sample({}, Counter(), 0, uncacheable=ours, stale=("old",), retraced=("again",))
+    assert faults(stock, sample) == expected

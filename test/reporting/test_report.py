@@ -56,7 +56,9 @@ forward at lib/loss.py:9 is uncompiled: it has little to fuse.""",
 
 def test_a_notebook_gets_tables_and_no_markup_from_a_kernel(device, installed):
     run_case(CASES["two_single_config_autotuners"](device))
-    report = dataclasses.replace(inductor_dedup.report(), fallbacks={"define": "<b>&"})
+    report = dataclasses.replace(
+        inductor_dedup.report(), cold_start={"dynamo": 1.0}, fallbacks={"define": "<b>&"}
+    )
     page = ElementTree.fromstring(f"<div>{report._repr_html_()}</div>")
     parts, _, kernels = page.findall("table")
     assert "Dynamo" in [row[0].text for row in parts]

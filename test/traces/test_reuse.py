@@ -109,7 +109,8 @@ def test_a_graph_break_inside_a_comprehension(program):
     restarted = program("""
         def model(x):
             y = x.cos()
-            return torch.stack([torch._dynamo.graph_break() or y * k for k in (1, 2)]).sin()
+            parts = [torch._dynamo.graph_break() or y * k for k in (1, 2)]
+            return torch.stack(parts).sin() + (lambda: y)()
     """)
     first = restarted.start()
     second = restarted.start()
