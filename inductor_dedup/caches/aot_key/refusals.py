@@ -76,24 +76,18 @@ def about_the_process() -> Iterator[str]:
     for namespace, op, key in (name.split("/") for name in list(_python_kernels)):
         if namespace == "aten" and key.startswith(_TRACED_OVERRIDES):
             yield f"the program has its own {key} kernel for {op}"
-    for name in _foreign_patterns(tuple(map(id, _patterns()))):
-        yield f"the program has its own pattern for the joint graph, {name}"
+    for function in filter(_is_foreign, _functions_of_patterns()):
+        yield f"the program has its own pattern for the joint graph, {name_of(function)}"
 
 
-def _patterns() -> Iterator[object]:
-    """What Inductor rewrites the forward and backward passes by, before they are cached."""
+def _functions_of_patterns() -> Iterator[object]:
+    """What Inductor may call to rewrite the forward and backward passes, before they are cached."""
     passes = [getattr(_joint_passes, name, None) for name in ("early_patterns", "patterns")]
     for each in filter(None, [*passes, *_joint_passes.pass_patterns]):
-        for entries in list(each.patterns.values()):
-            yield from entries
-
-
-@functools.lru_cache(maxsize=1)
-def _foreign_patterns(ids: tuple[int, ...]) -> list[str]:
-    """The names of the program's functions in them. A registered pattern does not change."""
-    own = [f for entry in _patterns() for f in vars(entry).values() if inspect.isfunction(f)]
-    captured = (f for each in own for f in closure_of(each).values() if inspect.isfunction(f))
-    return [name_of(function) for function in (*own, *captured) if _is_foreign(function)]
+        for entry in (entry for entries in list(each.patterns.values()) for entry in entries):
+            for function in filter(inspect.isfunction, vars(entry).values()):
+                yield function
+                yield from filter(inspect.isfunction, closure_of(function).values())
 
 
 @functools.lru_cache(maxsize=4096)
