@@ -1,4 +1,4 @@
-"""A graph with a launch keeps every gradient, and its backward pass spares the inputs."""
+"""A graph keeps every gradient, and its backward pass spares the inputs."""
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ RESULTS = {
     "a view": lambda y: y.view(2, 4),
     "a tensor written in place": lambda y: y.view(2, 4).clone().mul_(1),
     "a tensor that was contiguous already": lambda y: y.view(2, 4).clone().contiguous(),
+    "a view, and a closure holds its base": lambda y: (lambda: y.view(2, 4))(),
     "a view, with other tensors kept": lambda y: kept.append(y + 1) or y.view(2, 4),
 }
 
@@ -44,10 +45,62 @@ def test_a_functions_result_has_its_gradient(result, device, installed):
     torch.testing.assert_close(*gradient_through(RESULTS[result], device))
 
 
-@pytest.mark.skipif(TORCH != (2, 11), reason="later releases refuse it")
-def test_a_side_effect_may_keep_the_base_of_the_result(device, installed):
-    gradient_through(lambda y: kept.append(y) or y.view(2, 4), device)
-    torch.testing.assert_close(kept[-1], 2 * ramp(8, device).sin())
+class Holder:
+    pass
+
+
+KEEPERS = ("a global list", "the caller's list", "the caller's object", "the caller's variable")
+
+
+def keeping(where, result):
+    """Its Function stores a tensor that shares memory with the result. It has no launch."""
+
+    class Keeping(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, keep):
+            y = 2 * x
+            keep(y)
+            return result(y)
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return 2 * upstream.reshape(8), None
+
+    def fn(x):
+        mine, holder, variable = [], Holder(), None
+
+        def keep(y):
+            nonlocal variable
+            if where == "the caller's object":
+                holder.y = y
+            elif where == "the caller's variable":
+                variable = y
+            else:
+                (kept if where == "a global list" else mine).append(y)
+
+        hidden = Keeping.apply(x.sin(), keep)
+        stored = [*kept, *mine, getattr(holder, "y", variable)][0]  # noqa: RUF015
+        return hidden[1:], hidden, stored
+
+    return fn
+
+
+@pytest.mark.skipif(TORCH != (2, 11), reason="other releases refuse it")
+@pytest.mark.parametrize("result", [lambda y: y.view(4, 2), lambda y: y.mul_(1)])
+@pytest.mark.parametrize("where", KEEPERS)
+def test_a_side_effect_may_keep_an_alias_of_the_result(where, result, device, installed):
+    def step(run):
+        kept.clear()
+        x = ramp(8, device).requires_grad_()
+        part, whole, stored = run(x)
+        loss = part.sum() + 2 * whole.sum() + 3 * stored.sum()
+        return stored, torch.autograd.grad(loss, x)
+
+    fn = keeping(where, result)
+    torch.testing.assert_close(step(torch.compile(fn, dynamic=False)), step(fn))
+    torch._dynamo.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="shares memory with its result"):
+        step(torch.compile(fn, **STATIC))
 
 
 @pytest.mark.skipif(TORCH != (2, 11), reason="only that release loses it")
@@ -95,9 +148,6 @@ class Filled(torch.autograd.Function):
 
 @pytest.mark.parametrize("function", [Doubled, Filled])
 def test_two_views_of_a_result_both_have_their_gradients(function, device, installed):
-    if function is Filled and TORCH == (2, 11):
-        pytest.skip("stock loses this gradient, and the graph has no launch")
-
     def fn(x):
         y = function.apply(x.sin())
         return y[:16], y[16:]
@@ -115,3 +165,36 @@ def test_a_function_before_the_first_launch_has_its_gradient(device, installed):
     x = ramp(32, device).requires_grad_()
     torch.compile(fn, **STATIC)(x).sum().backward()
     torch.testing.assert_close(x.grad, 4 * x.cos())
+
+
+@torch.library.custom_op("gradients::fill_doubled", mutates_args=["out"])
+def fill_doubled(x: torch.Tensor, out: torch.Tensor) -> None:
+    out.copy_(launch(scale, x, 2.0))
+
+
+class BehindAnOp(Doubled):
+    """Tracing meets no launch in it."""
+
+    @staticmethod
+    def forward(ctx, x):
+        out = torch.empty_like(x)
+        fill_doubled(x, out)
+        ctx.save_for_backward(out)
+        return out.view(4, 8)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return 2 * upstream.reshape(32) + 0 * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_function_whose_kernel_is_behind_an_op_has_its_gradient(is_on, device):
+    def fn(x):
+        y = BehindAnOp.apply(x.sin())
+        return y[:2], y
+
+    inductor_dedup.install(strict=True, disable=() if is_on else "launches")
+    x = ramp(32, device).requires_grad_()
+    part, whole = torch.compile(fn, **STATIC)(x)
+    (0 * part.sum() + whole.sum() + x.sum()).backward()
+    assert torch.allclose(x.grad, 2 * x.cos() + 1) == (is_on or TORCH != (2, 11))

@@ -1,6 +1,6 @@
 """The ``launches`` stage: launches that eager Triton takes, and tracing refused, are traced.
 
-It also keeps the gradients of the Functions that launches are in.
+It also keeps the gradients of ``autograd.Function``s, which launches are usually in.
 """
 
 from __future__ import annotations
@@ -21,10 +21,9 @@ def attach(context: Context, patches: Patches) -> Callable[..., tuple[Any, Any]]
     """Returns what the launch hook passes each launch's arguments through."""
     pruned_twice.reuse_tracked_configs(context, patches)
     constant_objects.accept_as_constants(context, patches)
-    note_launch = function_outputs.hide_no_aliases(context, patches)
+    function_outputs.hide_no_aliases(context, patches)
 
     def arguments(launch: TracedLaunch) -> tuple[Any, Any]:
-        note_launch(launch)  # which may have Dynamo start again
         kwargs = with_constant_options(launch)  # which raises as stock does, for a size from data
         with context.faults.catching("launches"):
             complete = with_defaults(launch.kernel, launch.args, kwargs, launch.tx)
