@@ -36,6 +36,7 @@ def enable() -> str:
 
     driver.activate()
     interpreter.keep_apart_from_compiles()
+    interpreter.mend_atomics()
     bfloat16.teach_the_interpreter()
     inductor.compile_for_cuda()
     # With no GPU, the first fake mode gives torch a CUDA device guard that ends with its thread.

@@ -138,6 +138,21 @@ def keep_apart_from_compiles() -> None:
     Patches().wrap("inductor_dedup.building.compilations:_FrontEnd.ir_of", ir_of)
 
 
+def mend_atomics() -> None:
+    """The interpreter's C++ reads an atomic's operands as dense, which a broadcast one is not."""
+
+    def dense(operand: Any) -> Any:
+        if not isinstance(operand, interpreter.TensorHandle):
+            return operand
+        return interpreter.TensorHandle(np.ascontiguousarray(operand.data), operand.dtype)
+
+    def atomic(original: Stock, /, *operands: Any) -> Any:
+        return original(*map(dense, operands))
+
+    for name in ("create_atomic_rmw", "create_atomic_cas"):
+        Patches().wrap(f"triton.runtime.interpreter:InterpreterBuilder.{name}", atomic)
+
+
 class Launcher:
     """Stands in for the C launcher of one compiled kernel."""
 

@@ -2,6 +2,8 @@
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from cases import STATIC
 from processes import python
 from stacks import Layer, attend, check, stack
@@ -37,3 +39,16 @@ def test_a_backward_pass_after_a_compile_in_a_thread_that_has_ended(tmp_path):
         print(x.grad.tolist())
     """
     assert python(code, folder=tmp_path).stdout.strip() == "[3.0, 3.0]"
+
+
+@triton.jit
+def add_rows(out, value, rows):
+    row = tl.arange(0, 1)[:, None]
+    tl.atomic_add(out + 8 * row + tl.arange(0, 8)[None, :], value, row < rows)
+
+
+def test_an_atomic_whose_mask_and_value_are_broadcast(device):
+    """As in an embedding's gradient, once Inductor has fused it with a norm's."""
+    out = torch.zeros(8, device=device)
+    add_rows[(1,)](out, 3.0, 2)
+    assert out.tolist() == [3.0] * 8
