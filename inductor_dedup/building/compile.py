@@ -28,6 +28,7 @@ from ..values.kernel_text import BuildTarget, KernelText
 from . import inductor_pool as pool
 from .builder import Build, Builder, Compile, binaries_are_cached
 from .compilations import Compilation, WorkerBuilds
+from .generated import share_out_configs
 from .launchers import Launchers, prepare_triton
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ class CompiledBuilds:
         if self._workers_given:
             patches.wrap("triton:compile", _compile_unless_rehearsing)
         ptxas_version.attach(context, patches)
+        share_out_configs(context, patches)
         patches.wrap(f"{AUTOTUNER}._precompile_config", self._compile_config, "self", "cfg")
 
     def start_workers(self, tracer: InstructionTranslator | None) -> None:

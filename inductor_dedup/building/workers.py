@@ -30,6 +30,10 @@ IDLE_SECONDS = 30.0
 _MOST_LOST_IN_A_ROW = 3  # after which workers evidently cannot run here
 _NICENESS = 2  # the parent is timing kernels meanwhile
 _BACKGROUND_NICENESS = 10  # any more, and a busy program would starve a build until it stalls
+# LLVM frees and allocates small blocks by the thousand. By default glibc keeps 7 of each size at
+# hand and merges the rest, which takes a tenth of a worker's time. Huge pages, where the system
+# allows them, and a heap that grows by 16 MiB spare it most of its page faults.
+_MALLOC = "glibc.malloc.tcache_count=8192:glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216"
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from inductor_dedup.building.worker_process import serve; serve(int(sys.argv[1]), {})"
@@ -51,6 +55,17 @@ def environment() -> dict[str, str]:
     return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
 
 
+def _starting_environment() -> dict[str, str]:
+    """Adds what a worker's libraries read only as they load."""
+    tunables = filter(None, (_MALLOC, os.environ.get("GLIBC_TUNABLES")))  # the last wins
+    return {
+        **environment(),
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "GLIBC_TUNABLES": ":".join(tunables),
+    }
+
+
 @contextlib.contextmanager
 def _started_worker(niceness: int) -> Iterator[socket.socket]:
     """A connection to a new worker, which is killed afterwards, or when this thread ends."""
@@ -70,7 +85,7 @@ def _started_worker(niceness: int) -> Iterator[socket.socket]:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env={**environment(), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                env=_starting_environment(),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the program
             )
