@@ -33,7 +33,7 @@ _ATTRIBUTE = "inductor_dedup"  # of a key's details, and of an entry
 _checking_hits = contextvars.ContextVar("checking_hits", default=False)
 
 BehindOps = Callable[[object, GraphModule], list[str] | None]
-"""Given a key's details and its graph, says what the graph's ops launch. None if it cannot tell."""
+"""Given a key's details and its graph, says what the graph's ops do. None if it cannot tell."""
 
 
 @functools.cache
@@ -95,7 +95,7 @@ class Keys:
         inside_ops = kernel_facts(graphs.kernels_inside_ops(gm), authored=True)
         behind_ops = self._behind_ops(details, gm)
         if behind_ops is None:
-            return never_a_hit("a graph", "one of its ops may launch kernels that we cannot see")
+            return never_a_hit("a graph", "one of its ops may do what we cannot see")
         if not (launched or inside_ops or behind_ops):
             shares_layers = settings.layers == "all" and "layers" in self._context.active
             return self._of_installation() if shares_layers else None

@@ -7,6 +7,7 @@ in a loop, and each of those times is a *trip*.
 from __future__ import annotations
 
 import itertools
+import os
 from collections import defaultdict
 from dataclasses import dataclass
 from types import CodeType
@@ -25,7 +26,8 @@ class Site(NamedTuple):
     @property
     def name(self) -> str:
         """What stands for it in any process."""
-        return f"{self.code.co_name}:{self.code.co_firstlineno}:{self.offset}"
+        file = os.path.basename(self.code.co_filename)
+        return f"{file}:{self.code.co_name}:{self.code.co_firstlineno}:{self.offset}"
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any
 from ..support.forking import Lock
 
 _KEPT_FRAMES = 1024  # a program may make functions without end; the cheapest rows then go
-_UNFINISHED = "torch has not cached its graph, which in training takes a backward pass"
+_UNFINISHED = "torch has not cached its graph: it cannot, or it awaits the first backward pass"
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(\w+)_at_\d+")
 
 

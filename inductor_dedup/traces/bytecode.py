@@ -19,10 +19,11 @@ from collections.abc import (
 from dataclasses import dataclass
 from typing import Any
 
+from ..support.inspecting import attributes_of
 from ..support.origins import closure_of
 from ..support.patching import find
 from .codes import COMPREHENSION, Codes, hashed, without_addresses
-from .portraits import Portraits, attributes_of
+from .portraits import Portraits
 from .reasons import CannotKeepError
 
 _Output = find("torch._dynamo.output_graph:OutputGraph")

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CellType, CodeType
 from typing import Any
 
 import torch
 
 from ..caches.aot_key import refusals
+from ..support.dispatch import hooks_on_saved_tensors
 from ..support.patching import find
+from .assuming import Assumptions
 
 _frames = find("torch._dynamo.convert_frame:")
 _signature = inspect.signature(find("torch._dynamo.convert_frame:_compile"))
@@ -22,7 +24,6 @@ _innermost = find("torch._dynamo.eval_frame:innermost_backend")
 _exceeds_limit = find("torch._dynamo.cache_size:exceeds_recompile_limit")
 _compile_group = find("torch._dynamo.distributed:get_compile_pg")
 _errs_on_a_break = find("torch._dynamo.utils:_get_error_on_graph_break")
-_hooks_on_saved_tensors = find("torch._C._autograd:_top_saved_tensors_default_hooks")
 _uses_local_cache = find(
     "torch._functorch._aot_autograd.autograd_cache:should_use_local_autograd_cache"
 )
@@ -45,6 +46,7 @@ class Call:
     locals: dict[str, Any]
     closure: tuple[CellType, ...] | None
     arguments: dict[str, Any]  # all of them, by name
+    assumptions: Assumptions = field(default_factory=Assumptions)
 
     @classmethod
     def of(cls, *args: Any, **kwargs: Any) -> Call:
@@ -105,7 +107,7 @@ class Call:
         if torch._C._are_functorch_transforms_active():
             yield "it runs under a torch.func transform"
         if any(
-            isinstance(hook, torch.fx.GraphModule) for hook in _hooks_on_saved_tensors(True) or ()
+            isinstance(hook, torch.fx.GraphModule) for hook in hooks_on_saved_tensors(True) or ()
         ):
             yield "a hook on saved tensors becomes part of its graph"
         with _inductor.patch(self.backend.config):

@@ -22,20 +22,20 @@ from ..caches.aot_key import refusals, unkeyed
 from ..caches.key_parts import key_of
 from ..context import Context
 from ..store.files import listing
+from ..support.dispatch import function_modes, hooks_on_saved_tensors
+from ..support.inspecting import PLAIN, home_of
 from ..support.origins import is_users
 from ..support.patching import exists, find, find_function
 from . import graphs
 from .calls import Call
 from .codes import Codes, hashed
-from .portraits import PLAIN, Look, Portraits, home_of
+from .portraits import Look, Portraits
 from .reasons import CannotKeepError
 
 _torch_key = find_function("torch._inductor.codecache:torch_key")
 _triton_key = find_function("triton.runtime.cache:triton_key")
 _system = find_function("torch._inductor.codecache:CacheBase.get_system")
 _GlobalState = find("torch._C._dynamo.guards:GlobalStateGuard")
-_function_modes = find("torch.overrides:_get_current_function_mode_stack")
-_hooks_on_saved_tensors = find("torch._C._autograd:_top_saved_tensors_default_hooks")
 _fx_notes = find("torch.fx:traceback")
 _inductor = find("torch._inductor:config")
 _COMPILERS_SETTINGS = (_inductor, find("torch._functorch:config"))
@@ -128,8 +128,8 @@ def _torchs_state() -> dict[str, Any]:
         **{name: _answer_of(get) for name, get in _STATE.items()},
         "guarded": _GlobalState().__getstate__(),
         "precisions": [torch._C._get_fp32_precision_getter(*each) for each in _PRECISIONS],
-        "modes": [type(mode) for mode in _function_modes()],
-        "hooks on saved tensors": _hooks_on_saved_tensors(True) is not None,
+        "modes": [type(mode) for mode in function_modes()],
+        "hooks on saved tensors": hooks_on_saved_tensors(True) is not None,
         "notes": _fx_notes.current_meta.get("custom"),
     }
 

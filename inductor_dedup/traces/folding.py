@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import dis
 import enum
+import functools
+import importlib.metadata
+import importlib.util
 import operator
 import sys
 from collections.abc import Callable, Iterable
@@ -19,7 +22,7 @@ from ..support.origins import is_library
 from ..support.patching import Patches, Stock, find
 from ..tracing.launch import translator_at_work
 from .reasons import CannotKeepError
-from .recording import GoneThrough, Imported, Shown, current, note, refuse
+from .recording import GoneThrough, Imported, Inlined, Shown, current, note, refuse
 
 _VARIABLES = "torch._dynamo.variables"
 _TRANSLATORS = "torch._dynamo.symbolic_convert"
@@ -31,7 +34,18 @@ _OBJECTS = (
     find(f"{_VARIABLES}:NNModuleVariable"),
 )
 
+_CODE = (
+    find(f"{_VARIABLES}.functions:BaseUserFunctionVariable"),
+    find(f"{_VARIABLES}.functions:FunctoolsPartialVariable"),
+    find(f"{_VARIABLES}.user_defined:UserDefinedClassVariable"),
+)
+_FOLDING_CALLS = (  # each either traces what it calls, or runs it for real
+    "functions:PolyfilledFunctionVariable.call_function",
+    "functions:SkipFunctionVariable.call_function",
+)
+
 OF_THIS_PROCESS = (torch.seed, sys.getrecursionlimit)
+_LOOKING_AT_THE_DISK = (importlib.util.find_spec, importlib.metadata.version)
 _BUILTINS_OF_THIS_PROCESS = (id, hash, dir)
 _TO_TEXT = (str, repr, ascii, format, str.format, operator.mod, operator.imod)
 _TEXT_METHODS = ("format", "format_map", "__mod__")
@@ -54,6 +68,34 @@ def check_shown(operands: Iterable[Any]) -> None:
     _Variable.visit(check, list(operands))
 
 
+def _checking_callbacks(call: Callable[[], Any], given: list[Any]) -> Any:
+    """If a call gives a result though it has traced nothing, it may have run these for real."""
+    if (recording := current.get()) is None:
+        return call()
+    before = len(recording.events)
+    result = call()
+    takes_code = any(issubclass(type(each.unwrap()), _CODE) for each in given)
+    if takes_code and Inlined not in map(type, recording.events[before:]):
+        refuse("it passes a function to a call that Dynamo makes for real")
+    return result
+
+
+def _call_folding(original: Stock, function: Any, tx: object, args: Any, kwargs: Any) -> Any:
+    call = functools.partial(original, function, tx, args, kwargs)
+    result = _checking_callbacks(call, [*args, *kwargs.values()])
+    if any(vars(function).get("value") is each for each in _LOOKING_AT_THE_DISK):
+        refuse(f"it calls {function.value.__name__}()")
+    return result
+
+
+def _call_on_a_constant(
+    original: Stock, constant: Any, tx: object, name: str, args: Any, kwargs: Any
+) -> Any:
+    """As a pattern's ``sub``."""
+    call = functools.partial(original, constant, tx, name, args, kwargs)
+    return _checking_callbacks(call, [*args, *kwargs.values()])
+
+
 def _call_builtin(original: Stock, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     function = builtin.as_python_constant()
     if function is id and is_library(tx.output.current_tx.f_globals.get("__name__")):
@@ -65,7 +107,8 @@ def _call_builtin(original: Stock, builtin: Any, tx: Any, args: Any, kwargs: Any
         refuse(f"it calls {function.__name__}()")
     elif function in _TO_TEXT:
         note(Shown([*args, *kwargs.values()]))
-    return original(builtin, tx, args, kwargs)
+    call = functools.partial(original, builtin, tx, args, kwargs)
+    return _checking_callbacks(call, [kwargs["key"]]) if "key" in kwargs else call()
 
 
 def _call_method(original: Stock, text: Any, tx: object, name: str, args: Any, kwargs: Any) -> Any:
@@ -135,6 +178,10 @@ def watch(patches: Patches) -> None:
         if kind.__module__ == f"{_VARIABLES}.builtin" and "call_function" in vars(kind):
             path = f"{kind.__module__}:{kind.__name__}.call_function"
             patches.wrap(path, _call_builtin, "self", "tx", "args", "kwargs")
+    for path in _FOLDING_CALLS:
+        patches.wrap(f"{_VARIABLES}.{path}", _call_folding, "self", "tx", "args", "kwargs")
+    patterns = f"{_VARIABLES}.misc:ConstantLikeVariable.call_method"
+    patches.wrap(patterns, _call_on_a_constant, "self", "tx", "name", "args", "kwargs")
     texts = f"{_VARIABLES}:ConstantVariable.call_method"
     patches.wrap(texts, _call_method, "self", "tx", "name", "args", "kwargs")
     patches.wrap(f"{_TRANSLATORS}:InstructionTranslatorBase._format_value", _format, "self")

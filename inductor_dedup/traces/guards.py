@@ -14,6 +14,7 @@ from typing import Any
 
 from torch.utils._pytree import tree_map
 
+from ..support.dispatch import function_modes
 from ..support.patching import Patches, Stock, find
 from . import recording
 from .calls import Call
@@ -30,7 +31,6 @@ _GuardSet = find("torch._guards:GuardsSet")
 _frames = find("torch._dynamo.convert_frame:")
 _global_behind = find("torch._dynamo.source:get_global_source_name")
 _concrete = find(f"{_GUARDS}:convert_int_to_concrete_values")
-_function_modes = find("torch.overrides:_get_current_function_mode_stack")
 _forward_ad = find("torch.autograd:forward_ad")
 _devices = find("torch.utils:_device")
 
@@ -86,7 +86,7 @@ class Guards:
         state = _State(
             local_scope=call.locals,
             global_scope=call.globals,
-            torch_function_mode_stack=_function_modes(),
+            torch_function_mode_stack=function_modes(),
             input_source_to_sizes_strides=self.sizes,
             dual_level=_forward_ad._current_level,
             functorch_layers=[],

@@ -19,15 +19,16 @@ from typing import Any
 
 import torch
 
+from ..support.dispatch import OPS
+from ..support.inspecting import PLAIN, home_of
 from ..support.origins import is_users
 from ..support.patching import find
 from .bytecode import module_with
 from .codes import Codes, make_resume_function, nested_in
-from .portraits import PLAIN, Portraits, home_of
+from .portraits import Portraits
 from .reasons import CannotKeepError, ChangedError
 
 _Source = find("torch._guards:Source")
-_OPS = (find("torch._ops:OpOverload"), find("torch._ops:OpOverloadPacket"))
 _BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType, enum.Enum)
 
 
@@ -119,7 +120,7 @@ class Writer(pickle.Pickler):
             return _function, (value.__code__, sys.modules[str(home_of(value))])
         if isinstance(value, types.ModuleType):
             return importlib.import_module, (value.__name__,)
-        if isinstance(value, _OPS):
+        if isinstance(value, OPS):
             return _op, (str(value),)
         is_an_object = not isinstance(value, _BY_NAME) and is_users(home_of(value))
         if is_an_object or isinstance(value, (torch.Tensor, torch.nn.Module)):

@@ -21,6 +21,8 @@ from triton.runtime.autotuner import Config
 from triton.runtime.jit import JITCallable, KernelInterface
 
 from ..fingerprint import IndescribableError, describe
+from ..support.dispatch import CustomOp
+from ..support.inspecting import PLAIN, attributes_of, home_of
 from ..support.origins import closure_of, in_triton, is_users, package_of
 from ..support.patching import find
 from ..support.tensors import storage_of
@@ -39,10 +41,6 @@ class Look(enum.IntEnum):
     WHOLE = 3  # an object's or a module's attributes too. For one that Dynamo takes as a constant
 
 
-PLAIN = frozenset(
-    {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range}
-    | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.Size}
-)
 # Python may make these anew at each access, or share them by chance.
 _WITHOUT_IDENTITY = (tuple, frozenset, slice, types.MethodType, types.MappingProxyType)
 _BUILT_IN = (
@@ -51,7 +49,6 @@ _BUILT_IN = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType),
 )
 _OPS = (find("torch._ops:OperatorBase"), find("torch._ops:OpOverloadPacket"))
-_CustomOp = find("torch._library.custom_ops:CustomOpDef")
 _ProcessGroup = getattr(torch.distributed, "ProcessGroup", ())
 _ENVIRONMENT = vars(os.environ)["_data"]
 _DeviceMesh = find("torch.distributed.device_mesh:DeviceMesh")
@@ -71,6 +68,7 @@ _WRAPPERS = {  # the attributes that say what each does
     type(functools.cache(len)): ("__dict__",),
     slice: ("start", "stop", "step"),
     re.Pattern: ("pattern", "flags"),
+    re.Match: ("re", "string", "regs", "pos", "endpos"),
 }
 _KERNEL_PARTS = (  # of a kernel, or of a decorator around one
     *("fn", "configs", "keys", "restore_value", "reset_to_zero", "values", "run", "pre_run_hooks"),
@@ -97,28 +95,8 @@ _NOISE = frozenset(  # Python or Dynamo writes these as it goes, or they hold an
 Todo = list[tuple[Any, Look]]
 
 
-def home_of(value: object) -> object:
-    """The name of the module that a value's code is from."""
-    kind = type(value)
-    if kind is types.FunctionType:
-        return value.__globals__.get("__name__")  # type: ignore[attr-defined]
-    if issubclass(kind, types.ModuleType):
-        return attributes_of(value).get("__name__")
-    if issubclass(kind, (staticmethod, classmethod, property, functools.partial)):
-        return home_of(getattr(value, _WRAPPERS[_wrapper_kind(kind)][0]))
-    return type.__getattribute__(value if issubclass(kind, type) else kind, "__module__")
-
-
 def _wrapper_kind(kind: type) -> type:
     return next(each for each in kind.__mro__ if each in _WRAPPERS)
-
-
-def attributes_of(value: object) -> Mapping[str, Any]:
-    """``vars()``, without a class's own ``__getattribute__``."""
-    try:
-        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:
-        return {}
 
 
 def _in_any_order(value: object) -> str:
@@ -212,7 +190,7 @@ class Portraits:
             (Config, lambda config, _, todo: _parts(vars(config), todo)),
             (_OPS, lambda op, *_: (str(op), _rule_for_calling(op))),
             (_DeviceMesh, lambda mesh, *_: _mesh(mesh)),
-            (_CustomOp, lambda op, *_: op._qualname),
+            (CustomOp, lambda op, *_: op._qualname),
             (_ProcessGroup, lambda group, *_: (group.group_name, group.rank(), group.size())),
         ]
         return next((each for kinds, each in openers if issubclass(kind, kinds)), self._object)
@@ -226,6 +204,8 @@ class Portraits:
             return home_of(kind), name
         todo += ((base, Look.KIND) for base in order[1:])
         is_theirs = is_users(home_of(kind))
+        if is_theirs and "__class__" in members:  # which `isinstance` runs for real
+            raise CannotKeepError(f"an object of type {name[1]} may pose as another")
         told = {}
         for key, member in list(members.items()):
             if key in _NOISE and not (key == "__doc__" and key in self._names):

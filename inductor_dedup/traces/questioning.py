@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from triton.runtime.jit import JITCallable, KernelInterface
 
+from ..support.inspecting import PLAIN, attributes_of, home_of
 from ..support.origins import is_users
 from ..support.patching import find
 from . import bytecode, folding, reads
 from .calls import Call
 from .codes import Codes, nested_in
-from .portraits import PLAIN, Look, attributes_of, home_of
+from .portraits import Look
 from .reads import Read, Reader, Recipe
 from .reasons import CannotKeepError
 from .recording import (
@@ -53,6 +54,7 @@ _DYNAMOS_OWN = tuple(  # sources of what the trace itself has made, or of no val
 )
 _CODE = (type, types.FunctionType, types.MethodType, types.ModuleType, JITCallable, KernelInterface)
 _MAY_NAME_SOMETHING = re.compile(r"^[\w.]+$|\{\w*[.\[]")  # the second is a field of `format`
+_BUILTINS = "__builtins_dict__"
 _WORD = re.compile(r"\w+")
 _ABSENT = object()
 
@@ -119,7 +121,11 @@ class Questioning:
         words = (text for text in self.literals if _MAY_NAME_SOMETHING.search(text))
         self._public = self.code_names | {w for text in words for w in (text, *_WORD.findall(text))}
         self._computed = {each for each in self.strings if type(each) is str} - self._public
-        self.reader = Reader(call, codes, frozenset(self._public | self._computed), {})
+        # Each attempt at the frame adds one, and Dynamo may have removed those of earlier attempts.
+        self._builtins: dict[str, Recipe] = {
+            name: ("builtins", None) for name in recording.installed if name.startswith(_BUILTINS)
+        }
+        self.reader = Reader(call, codes, frozenset(self._public | self._computed), self._builtins)
         self._answers: dict[Read, str] = {}
         self._looks: dict[Any, Look] = {}
         self._sources: dict[str, Any] = {}
@@ -145,7 +151,7 @@ class Questioning:
         self._ask(reads.Classes())
         # A computed string that names no attribute may be private, and is of no use.
         names = frozenset(self._public | (self._computed & self.reader.portraits.members))
-        added = dict(self._added())
+        added = self._builtins | dict(self._added())
         for name in map(_global_behind, self._looks):
             if name in self._recording.installed and name not in added:
                 raise CannotKeepError(f"it reads the global {name}, which Dynamo has added")
@@ -293,7 +299,5 @@ class Questioning:
             ):
                 if sys.modules.get(module := str(attributes_of(value).get("__name__"))) is value:
                     yield name, ("module", module)
-            elif is_ours and name.startswith("__builtins_dict__"):
-                yield name, ("builtins", None)
             elif is_ours and id(value) in scopes:
                 yield name, ("globals of", scopes[id(value)])

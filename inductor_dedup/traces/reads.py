@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import abc
 import copy
-import enum
 import functools
 import importlib
 import os
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ..support.inspecting import PLAIN, attributes_of, home_of
 from ..support.origins import is_users
 from ..support.patching import find
 from . import real_code
 from .calls import Call
 from .codes import Codes, hashed
-from .portraits import PLAIN, Look, Portraits, attributes_of, home_of
+from .portraits import Look, Portraits
 
 _guard_helpers = find("torch._dynamo.guards:_get_closure_vars")
 _preserving_state = find("torch._dynamo.convert_frame:preserve_global_state")
@@ -71,6 +71,7 @@ class Reader:
         self, call: Call, codes: Codes, names: frozenset[str], added: Mapping[str, Recipe]
     ) -> None:
         self.call = call
+        self.assumptions = call.assumptions.from_the_start()
         self.codes = codes
         self.portraits = Portraits(codes, names)
         self.globals = _Globals(self, added)
@@ -103,7 +104,8 @@ class Reader:
 
     def note_classes(self, value: object) -> None:
         """A value has been read by itself. Dynamo may test against a class in it, or call one."""
-        values: list[Any] = [type(value) if isinstance(type(value), enum.EnumMeta) else value]
+        is_constant = type(value) not in PLAIN and real_code.makes_constants(type(value))
+        values: list[Any] = [type(value) if is_constant else value]
         for each in values:  # which grows
             if issubclass(type(each), type):
                 self.classes[id(each)] = each
@@ -294,10 +296,14 @@ class Assumed(Read):
         def found(argument: Any) -> Any:
             return objects[argument.number] if isinstance(argument, Constant) else argument
 
-        function: Callable[..., Any] = _preserving_state(found(self.function))
+        def call() -> Any:
+            arguments = map(found, (self.function, *self.arguments))
+            keywords = {name: found(value) for name, value in self.keywords}
+            return reader.assumptions.result_of(*arguments, **keywords)
+
         try:
-            return function(*map(found, self.arguments), **{k: found(v) for k, v in self.keywords})
-        except Exception as error:  # Dynamo will call it again, and show the user
+            return _preserving_state(call)()
+        except Exception as error:  # Dynamo will meet it too, and show the user
             return "raises", type(error).__name__
 
     def title(self, reader: Reader) -> str:

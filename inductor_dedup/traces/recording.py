@@ -19,6 +19,7 @@ from ..support.patching import Patches, Stock, exists, find
 if TYPE_CHECKING:
     from torch._dynamo.output_graph import OutputGraph
 
+    from .assuming import Assumptions
     from .graphs import Graph
     from .guards import Guards
     from .portraits import Look
@@ -123,6 +124,7 @@ class Sized(NamedTuple):
 class Recording:
     """All attempts at one frame. An earlier attempt is what put a graph break where it is."""
 
+    assumptions: Assumptions
     events: list[Any] = field(default_factory=list)  # the above, and each variable, in order
     installed: dict[str, Any] = field(default_factory=dict)  # what it has put among the globals
     strategies: list[tuple[CodeType, Any]] = field(default_factory=list)  # for other frames
@@ -197,8 +199,11 @@ def _inline(original: Stock, tx: Any, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _assume(original: Stock, tx: object, function: Any, /, *rest: Any) -> Any:
+    if (recording := current.get()) is None:
+        return original(tx, function, *rest)
+
     def watched(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
+        result = recording.assumptions.result_of(function, *args, **kwargs)
         note(Called(function, args, kwargs, result))
         return result
 

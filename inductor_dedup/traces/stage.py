@@ -85,7 +85,7 @@ class Traces:
                 self._try_the_stored(frame)
         if frame and frame.result is not None:
             return frame.result
-        trace = Recording() if frame else None
+        trace = Recording(frame.call.assumptions.from_the_start()) if frame else None
         faults = self._context.faults.count
         result = None
         try:

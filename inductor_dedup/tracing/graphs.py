@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 from triton.runtime.jit import KernelInterface
 
+from ..support.dispatch import DEFINITIONS
 from ..support.origins import closure_of, is_users
 from ..support.patching import find
 
@@ -17,7 +18,6 @@ _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _LAUNCHES = [find(f"{_HOPS}:triton_kernel_wrapper_{kind}") for kind in ("mutation", "functional")]
 SIDE_TABLE = find(f"{_HOPS}:kernel_side_table")
 _TRITON_OPS = find("torch._library.triton:triton_ops_to_kernels")
-_DEFINITIONS = find("torch._library.custom_ops:OPDEFS")
 
 
 def nodes_of(gm: GraphModule | None) -> Iterator[Node]:
@@ -94,7 +94,7 @@ def _op_name(target: object) -> str | None:
 
 def op_definition(target: object) -> Any:
     """The ``CustomOpDef`` of the op that a node calls, or None."""
-    return _DEFINITIONS.get(_op_name(target) or "")
+    return DEFINITIONS.get(_op_name(target) or "")
 
 
 def triton_op_name(target: object) -> str | None:
@@ -111,6 +111,6 @@ def kernels_inside_ops(gm: GraphModule) -> list[Any]:
     kernels = []
     for target in dict.fromkeys(node.target for node in nodes_of(gm)):
         if name := triton_op_name(target):
-            body = getattr(_DEFINITIONS.get(name), "_abstract_fn", None)
+            body = getattr(DEFINITIONS.get(name), "_abstract_fn", None)
             kernels += [*_TRITON_OPS[name], *_kernels_reached_by(body)]
     return kernels

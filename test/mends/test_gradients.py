@@ -79,7 +79,7 @@ def keeping(where, result):
                 (kept if where == "a global list" else mine).append(y)
 
         hidden = Keeping.apply(x.sin(), keep)
-        stored = [*kept, *mine, getattr(holder, "y", variable)][0]  # noqa: RUF015
+        stored = [*kept, *mine, getattr(holder, "y", variable)][0]
         return hidden[1:], hidden, stored
 
     return fn

@@ -75,9 +75,13 @@ def gains_and_hits(device, lookup, *, backward=False, more=""):
     return gains, hits
 
 
-@pytest.mark.parametrize("lookup", ["step", "Registry().pick()", "globals()['st' + 'ep']"])
+@pytest.mark.parametrize("lookup", ["step", "Registry().pick()"])
 def test_an_edit_misses_and_no_edit_hits(installed, device, lookup):
     assert gains_and_hits(device, lookup) == ([2, 2, 5], [0, 1, 0])
+
+
+def test_a_body_that_computes_a_name_always_misses(installed, device):
+    assert gains_and_hits(device, "globals()['st' + 'ep']") == ([2, 2, 5], [0, 0, 0])
 
 
 FORMULA = "outer.register_autograd(lambda ctx, grad: {})"
@@ -106,6 +110,11 @@ def test_a_kernel_that_only_the_backward_formula_launches(installed, device, for
 
 def test_a_formula_that_computes_its_kernels_name_always_misses(installed, device):
     more = FORMULA.format("directly(globals()[''.join(['st', 'ep'])], grad)")
+    assert gains_and_hits(device, "step", backward=True, more=more) == ([2, 2, 5], [0, 0, 0])
+
+
+def test_a_formula_that_asks_about_the_ranks_always_misses(installed, device):
+    more = FORMULA.format("op(grad.contiguous()) / (1 + torch.distributed.is_initialized())")
     assert gains_and_hits(device, "step", backward=True, more=more) == ([2, 2, 5], [0, 0, 0])
 
 

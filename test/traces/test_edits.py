@@ -8,6 +8,7 @@ import torch
 from cases import module
 from places import PLACES, WAYS, random_program, source_of
 from restarts import needs_traces
+from support import TORCH
 
 pytestmark = needs_traces
 SEEDS = range(int(os.environ.get("PROGRAMS", 2)))
@@ -99,43 +100,6 @@ def test_a_change_behind_a_triton_op(program, edit):
     model = lambda x: op(x) + 0
     """
     check_edit(program(source), KERNEL_EDITS[edit])
-
-
-BEHIND_AN_OP = {
-    "child of a module": ("NET.child.gain", "NET.child.gain = 3.0"),
-    "forward of a module": ("NET()", "GAIN = 3.0"),
-    "attribute of a function": ("marked.gain", "marked.gain = 3.0"),
-    "method of a dict": ("look_up('gain')", "TABLE['gain'] = 3.0"),
-    "cached property": ("Net().cached", "GAIN = 3.0"),
-}
-
-
-@pytest.mark.parametrize("traces", ["fresh", "reuse"])
-@pytest.mark.parametrize("case", BEHIND_AN_OP)
-def test_what_an_ops_backward_formula_reaches(program, case, traces):
-    read, edit = BEHIND_AN_OP[case]
-    restarted = program(f"""
-        GAIN, TABLE = 2.0, {{"gain": 2.0}}
-        look_up = TABLE.get
-
-        class Net(torch.nn.Module):
-            forward = lambda self: GAIN
-            cached = functools.cached_property(lambda self: GAIN)
-
-        NET, marked = Net(), lambda: None
-        NET.child = torch.nn.Module()
-        NET.child.gain = marked.gain = 2.0
-
-        @torch.library.triton_op("restarts::gained", mutates_args=())
-        def op(x: torch.Tensor, gain: float) -> torch.Tensor:
-            return launch(torch.library.wrap_triton(scale), x, gain)
-
-        op.register_autograd(lambda ctx, gradient: (op(gradient.contiguous(), {read}), None))
-        model = lambda x: op(x, 1.0).sin()
-    """)
-    starts = [restarted.start(each, train=True, traces=traces) for each in ("", edit, "")]
-    assert starts[0].results[0][1][0][0] != starts[1].results[0][1][0][0]
-    assert starts[2].total("reused") == (traces == "reuse")
 
 
 def test_a_change_in_a_backward_pass(program):
@@ -248,3 +212,76 @@ def test_inputs_that_come_to_share_memory(program):
             return write(x, A, B)
     """)
     check_edit(restarted, "A, B = BOTH[:16], BOTH[8:24]")
+
+
+FOLDED = {  # what some release computes for real, and an edit that changes the result
+    "key": ("SIZE = 1", "min([1, 5], key=lambda size: abs(size - SIZE))", "SIZE = 4"),
+    "substitution": (
+        "WORD = 'b'\nword = lambda m: WORD",
+        "len(re.sub('a', word, 'a'))",
+        "WORD *= 2",
+    ),
+    "match": ("FOUND = re.match('7*', '7')", "len(FOUND.group(0))", "FOUND = re.match('7*', '77')"),
+    "text of a subclass": (
+        "LOOSE = False\nNAME = type('Name', (str,), {'__eq__': lambda *_: LOOSE})('a')",
+        "(NAME == 'b')",
+        "LOOSE = True",
+    ),
+    "module on the disk": (
+        "import importlib.util",
+        "(importlib.util.find_spec('restarts_too') is None)",
+        "patch(sys, 'path', [*sys.path, FOLDER])",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FOLDED)
+def test_a_change_behind_a_call_that_dynamo_folds(program, case, tmp_path):
+    setup, expression, edit = FOLDED[case]
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "restarts_too.py").touch()
+    folder = f"FOLDER = {str(tmp_path / 'elsewhere')!r}"
+    restarted = program(f"{folder}\n{setup}\nmodel = lambda x: x + {expression}")
+    first, edited = restarted.start(), restarted.start(edit)
+    assert not torch.equal(first.results[0][0][0], edited.results[0][0][0])
+
+
+@pytest.mark.skipif(TORCH >= (2, 16), reason="Dynamo cannot trace it")
+def test_an_object_that_poses_as_another(program):
+    restarted = program("""
+        KIND = int
+        PROXY = type("Proxy", (), {"__class__": property(lambda self: KIND)})()
+        model = lambda x: x + isinstance(PROXY, float)
+    """)
+    for edit in ("", "KIND = float"):
+        reasons = restarted.start(edit).reasons("not_stored")
+        assert reasons == ["an object of type Proxy may pose as another"]
+
+
+@pytest.mark.parametrize("traces", ["reuse", "verify"])
+def test_a_trace_that_does_not_fit_makes_no_call_of_its_own(program, traces):
+    restarted = program("""
+        GAIN, CALLS = 2, []
+        reference = lambda x: x * GAIN + 1
+
+        @torch.compiler.assume_constant_result
+        def slot():
+            CALLS.append(None)
+            return len(CALLS)
+
+        model = lambda x: slot() + x * GAIN
+    """)
+    for edit in ("", "GAIN = 3", "GAIN = 4", ""):
+        restarted.start(edit, traces=traces)
+        assert len(restarted.module.CALLS) == 1
+
+
+def test_a_builtin_that_only_an_earlier_attempt_at_the_frame_read(program):
+    restarted = program("""
+        def model(x):
+            y = x + len([1])
+            print(end="")
+            return y + 1
+    """)
+    first = restarted.start()
+    assert restarted.start().counts == (0, first.total("compiles"))

@@ -33,6 +33,18 @@ REFUSED = {
             return [1, 2]
         model = lambda x: x + sizes()[1]
     """,
+    "it passes a function to a call that Dynamo makes for real": """
+        PATTERN, word = re.compile("a"), lambda match: "ab"
+        model = lambda x: x + len(PATTERN.sub(word, "a"))
+    """,
+    "a test against the protocol Gated looks into its object": """
+        import typing
+        @typing.runtime_checkable
+        class Gated(typing.Protocol):
+            gate: object
+        BLOCK = torch.nn.Module()
+        model = lambda x: x + isinstance(BLOCK, Gated)
+    """,
     "it calls id()": "model = lambda x: x + (id(math) > 0)",
     "it makes a string of a Cold": """
         class Cold:

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from ...fingerprint import source_of
+from ...support.dispatch import function_modes
 from ...support.origins import closure_of, is_library, package_of
 from ...support.patching import find
 from ...tracing.declarations import jit_function
@@ -35,7 +36,6 @@ _python_kernels = find("torch.library:_impls")  # each as "namespace/op/dispatch
 _TRACED_OVERRIDES = ("Autograd", "Autocast", "CompositeImplicit", "Functionalize")
 _is_transformed = find("torch:_C._functorch.is_functorch_wrapped_tensor")
 _has_kernel = find("torch:_C._dispatch_has_kernel_for_dispatch_key")
-_function_modes = find("torch.overrides:_get_current_function_mode_stack")
 _dispatch_modes = find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 
 
@@ -71,7 +71,7 @@ def _arguments(node: Node) -> list[Any]:
 def about_the_process() -> Iterator[str]:
     for settings, names in _SETTINGS.items():
         yield from (f"{name} is set" for name in names if getattr(settings, name, None))
-    for mode in filter(_is_foreign, (*_function_modes(), *_dispatch_modes())):
+    for mode in filter(_is_foreign, (*function_modes(), *_dispatch_modes())):
         yield f"the mode {type(mode).__name__} is on"
     for namespace, op, key in (name.split("/") for name in list(_python_kernels)):
         if namespace == "aten" and key.startswith(_TRACED_OVERRIDES):

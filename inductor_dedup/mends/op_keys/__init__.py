@@ -1,23 +1,21 @@
-"""The ``op_keys`` stage: an edited kernel behind a custom op misses AOTAutograd's cache.
+"""The ``op_keys`` stage: an edit to what is behind a custom op misses AOTAutograd's cache.
 
 That cache's key is made before any op is opened, so stock guesses an op's kernels from its source.
 We complete the key, and run none of the user's code to do so. No release up to torch 2.16 makes
 this needless.
 
 - Dynamo runs the body of a ``triton_op`` on fake tensors anyway. We note what it launches.
-- A backward formula runs only after a miss, so we read what it could launch (``tracing/reach.py``).
+- The rest of that body, and a backward formula, are read and not run (``python.py``).
 - If AOTAutograd then traces a kernel that neither way has found, its entry is never served.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from ...context import Context
 from ...fingerprint import IndescribableError, describe, source_of
@@ -25,8 +23,9 @@ from ...support.patching import Patches, Stock, find
 from ...tracing.declarations import jit_function, kernel_facts
 from ...tracing.graphs import nodes_of, op_definition, triton_op_name
 from ...tracing.kernel_source import source_with_helpers
-from ...tracing.reach import Reach, TooLargeError, body_of
+from ...tracing.reach import body_of
 from ...values.identities import digest
+from .python import python_behind
 
 if TYPE_CHECKING:
     from torch._higher_order_ops.triton_kernel_wrap import (
@@ -54,11 +53,6 @@ class _Coverage:
     is_complete: bool = True
 
 
-class _Found(NamedTuple):
-    kernels: list[str]
-    other_facts: list[str]
-
-
 def _fingerprint(kernel: KernelInterface) -> str:
     function = jit_function(kernel)
     text = source_with_helpers(function) if source_of(function).unique_because else ""
@@ -76,21 +70,6 @@ def _argument(value: object) -> str:
 def _note(node: Node, name: str, fact: str) -> None:
     """Add a fact to a node's meta. Only strings go there, since hosts copy and pickle it."""
     node.meta[name] = (*node.meta.get(name, ()), fact)
-
-
-def _may_be_differentiated(node: Node) -> bool:
-    results = tree_leaves(node.meta.get("example_value", node.meta.get("val")))
-    return any(getattr(each, "requires_grad", False) for each in results)
-
-
-def _in_backward_formulas(nodes: Iterable[Node]) -> _Found:
-    """What the formulas of these nodes' ops could launch, and all that could choose among it."""
-    reach = Reach()
-    for node in nodes:
-        if (definition := op_definition(node.target)) and _may_be_differentiated(node):
-            reach.add(definition._backward_fn, definition._setup_context_fn)
-    kernels = [_fingerprint(kernel) for kernel in reach.kernels]
-    return _Found(kernels, reach.facts if kernels else [])
 
 
 class OpLaunches:
@@ -120,14 +99,14 @@ class OpLaunches:
                 return None
         kernels = [kernel for node in nodes for kernel in node.meta.get(_KERNELS, ())]
         others = [launch for node in nodes for launch in node.meta.get(_LAUNCHES, ())]
-        with suppress(TooLargeError):  # then a kernel in a formula makes the key incomplete
-            backward = _in_backward_formulas(nodes)
-            kernels += backward.kernels
-            others += backward.other_facts
+        if (python := python_behind(nodes)) is None:
+            return None
+        kernels += map(_fingerprint, python.kernels)
+        others += python.facts
         if (compile_ := _current_compile()) is not None:
             setattr(compile_, _COVERAGE, _Coverage(frozenset(kernels)))
         # An entry that was made without `hazards` may hold a launch that it leaves to eager.
-        return kernels and [*kernels, *others, str("hazards" in self._context.active)]
+        return others and [*kernels, *others, str("hazards" in self._context.active)]
 
     def _launch(
         self, original: Stock, wrapper: TraceableTritonKernelWrapper, /, *args: Any, **kwargs: Any

@@ -1,0 +1,147 @@
+"""Python behind an op runs unwatched in a compile. A restart still sees a change in what it reads.
+
+That holds for AOTAutograd's cache under default settings, and for stored traces.
+"""
+
+import pytest
+import torch
+from restarts import needs_traces
+from torch._dynamo.utils import counters
+
+pytestmark = needs_traces
+
+HOLDERS = """
+    import argparse, contextlib
+    GAIN, TABLE, STATE, ARGUMENTS = 2.0, {"gain": 2.0}, [0.0], argparse.Namespace(gain=2.0)
+    look_up, marked, WHICH = TABLE.get, lambda: None, max
+    SPACE, LIKE_A_DICT = types.SimpleNamespace(gain=2.0), collections.UserDict(gain=2.0)
+    Mode = enum.Enum("Mode", {"LOW": 2.0, "HIGH": 3.0})
+    MODE, DEFAULT, CHOSEN = Mode.LOW, TABLE, TABLE
+
+    class Net(torch.nn.Module):
+        forward = lambda self: GAIN
+        cached = functools.cached_property(lambda self: GAIN)
+        __class_getitem__ = classmethod(lambda kind, key: GAIN)
+
+    class Derived(Net):
+        def forward(self):
+            return super().forward()
+
+    class Only:
+        def __new__(kind):
+            return ONLY
+
+    ONLY = object.__new__(Only)
+    NET, DERIVED, HOOKED, LEAKY = Net(), Derived(), torch.nn.Identity(), torch.nn.LeakyReLU(2.0)
+    NET.child = torch.nn.Module()
+    NET.child.gain = marked.gain = ONLY.gain = 2.0
+    HOOKED._forward_hooks[0] = lambda module, given, result: GAIN  # with one id in each start
+
+    lazy = sys.modules["lazy_settings"] = types.ModuleType("lazy_settings")
+    lazy.known = 2.0
+    def late(name):
+        if name != "unknown":
+            raise AttributeError(name)
+        return GAIN
+    lazy.__getattr__ = late
+
+    def imported():
+        from lazy_settings import known
+        return known
+
+    dispatched = functools.singledispatch(lambda value: 1.0)
+    dispatched.register(int, lambda value: GAIN)
+
+    @contextlib.contextmanager
+    def scope():
+        STATE[0] = GAIN
+        yield
+        STATE[0] = 0.0
+
+    scoped = scope()(lambda: STATE[0])
+
+    def scaled(x: torch.Tensor, gain: float) -> torch.Tensor:
+        return launch(torch.library.wrap_triton(scale), x, gain)
+"""
+NEW_GAIN = "GAIN = 3.0"
+FOLLOWED = {
+    "global": ("GAIN", NEW_GAIN),
+    "child of a module": ("NET.child.gain", "NET.child.gain = 3.0"),
+    "forward of a module": ("NET()", NEW_GAIN),
+    "hook of a module": ("HOOKED(1.0)", NEW_GAIN),
+    "torch's module": ("-LEAKY(torch.full((), -1.0))", "LEAKY.negative_slope = 3.0"),
+    "attribute of a function": ("marked.gain", "marked.gain = 3.0"),
+    "method of a dict": ("look_up('gain')", "TABLE['gain'] = 3.0"),
+    "cached property": ("Net().cached", NEW_GAIN),
+    "super": ("DERIVED()", NEW_GAIN),
+    "singleton": ("Only().gain", "ONLY.gain = 3.0"),
+    "subscripted class": ("Net[0]", NEW_GAIN),
+    "lazy module": ("lazy.unknown", NEW_GAIN),
+    "enum member": ("MODE.value", "MODE = Mode.HIGH"),
+    "identity": ("2.0 + (CHOSEN is not DEFAULT)", "CHOSEN = dict(TABLE)"),
+    "builtin": ("WHICH(2.0, 1.0)", "WHICH = min"),
+    "attribute of torch": ("torch.my_gain", "patch(torch, 'my_gain', 3.0)"),
+}
+BEYOND_REACH = {
+    "getattr": ("getattr(SPACE, 'gain', 1.0)", "SPACE.gain = 3.0"),
+    "argparse": ("ARGUMENTS.gain", "ARGUMENTS.gain = 3.0"),
+    "library's container": ("LIKE_A_DICT['gain']", "LIKE_A_DICT['gain'] = 3.0"),
+    "environment": ("float(os.environ.get('MY_GAIN', 2))", "setenv('MY_GAIN', '3')"),
+    "import": ("imported()", "lazy.known = 3.0"),
+    "dispatch": ("dispatched(1)", NEW_GAIN),
+    "context as a decorator": ("scoped()", NEW_GAIN),
+}
+READS = FOLLOWED | BEYOND_REACH
+OPS = {  # each has `gain()` in its result or its gradient
+    "a formula's launch": """
+        op = torch.library.triton_op("restarts::gained", scaled, mutates_args=())
+        op.register_autograd(lambda ctx, gradient: (op(gradient.contiguous(), gain()), None))
+    """,
+    "a formula with no launch": """
+        op = torch.library.triton_op("restarts::gained", scaled, mutates_args=())
+        op.register_autograd(lambda ctx, gradient: (gradient * gain(), None))
+    """,
+    "the formula of an opaque op": """
+        @torch.library.custom_op("restarts::opaque", mutates_args=())
+        def op(x: torch.Tensor, first: float) -> torch.Tensor:
+            return launch(scale, x, first)
+        op.register_fake(lambda x, gain: torch.empty_like(x))
+        op.register_autograd(lambda ctx, gradient: (gradient * gain(), None))
+    """,
+    "a body, beside its launch": """
+        @torch.library.triton_op("restarts::gained", mutates_args=())
+        def op(x: torch.Tensor, first: float) -> torch.Tensor:
+            return scaled(x, first) * gain()
+        op.register_autograd(lambda ctx, gradient: (gradient * 1, None))
+    """,
+}
+
+
+def uses_of_the_cache(program, read, op, traces):
+    """Starts a program, then with an edit, then without. Each start is compared with eager."""
+    expression, edit = READS[read]
+    behind = OPS[op].replace("\n    ", "\n")
+    model = "model = lambda x: op(x, 1.0).sin()"
+    restarted = program(f"{HOLDERS}\n    gain = lambda: {expression}{behind}    {model}")
+    starts, uses = [], []
+    for each in ("", edit, ""):
+        each = f"patch(torch, 'my_gain', 2.0)\n{each}"
+        starts.append(restarted.start(each, train=True, traces=traces))
+        uses.append(starts[-1].total("reused") or counters["aot_autograd"]["autograd_cache_hit"])
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(starts[0].results, starts[1].results)
+    assert starts[2].total("reused") == (traces == "reuse" and read in FOLLOWED)
+    return uses
+
+
+@pytest.mark.parametrize("read", READS)
+def test_each_way_to_read_a_value(program, read):
+    """With traces on, a stale entry in AOTAutograd's cache would show too."""
+    uses = uses_of_the_cache(program, read, "a formula with no launch", "reuse")
+    assert uses == [0, 0, read in FOLLOWED]
+
+
+@pytest.mark.parametrize("read", ["global", "getattr"])
+@pytest.mark.parametrize("op", OPS)
+def test_each_place_behind_an_op(program, op, read):
+    assert uses_of_the_cache(program, read, op, "fresh") == [0, 0, read in FOLLOWED]
