@@ -11,63 +11,40 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from ..caches.aot_key import refusals, unkeyed
-from ..support.dispatch import DEFINITIONS, OPS, CustomOp
+from ..caches.aot_key import refusals
+from ..support.dispatch import DEFINITIONS, TORCHS_OPS
 from ..support.inspecting import PLAIN, home_of
 from ..support.origins import is_users
-from ..support.patching import find
 from ..tracing.graphs import triton_op_name
-from ..tracing.reach import METHODS, Reach, TooLargeError
+from ..tracing.members import METHODS
+from ..tracing.reach import Reach, TooLargeError
 from ..tracing.unseen_reads import unseen_reads
 from .portraits import Look, Portraits
 from .reasons import CannotKeepError
 
-_all_ops = find("torch._C:_dispatch_get_all_op_names")
 _CALLED_ON_A_CLASS = ("__class_getitem__", "__subclasshook__")
 _MAKING_A_CLASS = ("__new__", "__init__", "__prepare__", "__call__")  # Dynamo traces the last
 
 
-def _functions_of(name: str) -> list[Any]:
+def _definition_of(name: str) -> Any:
     if (definition := DEFINITIONS.get(name)) is None:
         raise CannotKeepError(f"the op {name} was not made by torch.library.custom_op")
     own_rules = 1 if triton_op_name(definition._opoverload) else 0
     if refusals.has_traced_kernels(definition) or len(definition._torch_dispatch_fns) > own_rules:
         raise CannotKeepError(f"the op {name} has a rule that runs while it is traced")
-    return [
-        definition,
-        definition._abstract_fn,
-        definition._backward_fn,
-        definition._setup_context_fn,
-    ]
+    return definition
 
 
-def _ops_named_by(reach: Reach) -> Iterator[str]:
-    for value in reach.values:
-        if isinstance(value, CustomOp):
-            yield value._qualname
-        elif isinstance(value, OPS) and unkeyed.is_custom_op(value):
-            yield unkeyed.qualified_name(value)
-    for name in sorted(_all_ops()) if "ops" in reach.names else ():
-        space, _, op = name.partition(".")[0].partition("::")
-        if space in reach.names and op in reach.names and space not in ("aten", "prims"):
-            yield f"{space}::{op}"
-
-
-def _describe(title: str, roots: list[Any], ops: list[str], portraits: Portraits) -> object:
+def _describe(title: str, roots: list[Any], portraits: Portraits) -> object:
     reach = Reach()
-    count = -1
     try:
-        while count < len(reach.values):  # what is reached may call further ops
-            count = len(reach.values)
-            ops = list(dict.fromkeys([*ops, *_ops_named_by(reach)]))
-            behind_ops = (function for name in ops for function in _functions_of(name))
-            reach.add(*roots, *behind_ops)
+        reach.add(*roots)
     except TooLargeError:
         raise CannotKeepError(f"{title} reaches too much code") from None
+    ops = [_definition_of(op)._opoverload for op in reach.ops if not op.startswith(TORCHS_OPS)]
     for reason in unseen_reads(reach):
         raise CannotKeepError(f"the code of {title} {reason}")
-    overloads = [DEFINITIONS[name]._opoverload for name in ops]
-    schemas = [(str(op._schema), sorted(map(str, op.tags))) for op in overloads]
+    schemas = [(str(op._schema), sorted(map(str, op.tags))) for op in ops]
     values = [
         portraits.of(value, Look.SURFACE if isinstance(value, types.ModuleType) else Look.WHOLE)
         for value in reach.values
@@ -77,7 +54,7 @@ def _describe(title: str, roots: list[Any], ops: list[str], portraits: Portraits
 
 def describe_op(name: str, portraits: Portraits) -> object:
     """Its fake function or a ``triton_op``'s body, and its backward formula."""
-    return _describe(f"the op {name}", [], [name], portraits)
+    return _describe(f"the op {name}", [_definition_of(name)], portraits)
 
 
 def makes_constants(kind: type) -> bool:
@@ -101,4 +78,4 @@ def describe_class(kind: type, portraits: Portraits) -> object:
         *(each for name, each in members_of(type(kind)) if name not in _MAKING_A_CLASS),
     ]
     theirs = [method for method in methods if is_users(home_of(method))]
-    return theirs and _describe(f"the class {kind.__name__}", [kind, *theirs], [], portraits)
+    return theirs and _describe(f"the class {kind.__name__}", [kind, *theirs], portraits)

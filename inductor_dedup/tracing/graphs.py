@@ -97,6 +97,12 @@ def op_definition(target: object) -> Any:
     return DEFINITIONS.get(_op_name(target) or "")
 
 
+def overloads_of(op: Any) -> list[str]:
+    """The qualified name of an op, or of each overload in its packet."""
+    overloads = [getattr(op, name) for name in op.overloads()] if hasattr(op, "overloads") else [op]
+    return [each.name() for each in overloads]
+
+
 def triton_op_name(target: object) -> str | None:
     """The name of the ``triton_op`` that a node calls, if it calls one."""
     name = _op_name(target)

@@ -5,39 +5,41 @@
 
 from __future__ import annotations
 
-import builtins
+import abc
 import enum
 import functools
-import inspect
 import logging
 import re
 import types
-from collections import OrderedDict, defaultdict
+import typing
+from collections import OrderedDict, defaultdict, namedtuple
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import Field
 from typing import TYPE_CHECKING, Any
 
 import torch
+from triton import Config
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from ..fingerprint import IndescribableError, describe
 from ..support.dispatch import DEFINITIONS, OPS, CustomOp
 from ..support.inspecting import PLAIN, attributes_of, home_of
-from ..support.origins import closure_of, is_users, package_of
+from ..support.origins import closure_of, in_triton, is_users, package_of
 from ..support.patching import find
-from .graphs import code_names, op_definition
+from .graphs import code_names, overloads_of, triton_op_name
+from .members import TENSOR_TABLES, attributes, globals_of, special_methods, users_classes
 
 if TYPE_CHECKING:
     from torch._library.custom_ops import CustomOpDef
 
 
 _LIMIT = 20_000  # values; a walk that needs more has strayed into a whole library
-_TRITON_OPS = find("torch._library.triton:triton_ops_to_kernels")
+_all_ops = find("torch._C:_dispatch_get_all_op_names")
 CachedFunction = type(functools.cache(len))
-METHODS = (types.FunctionType, classmethod, staticmethod, property)
 # Library code that reads the attributes of an instance, by names that the user's code lacks.
-SELF_READING = (
-    *(torch.nn.Module, enum.Enum, torch.autocast),
+_SELF_READING = (
+    *(torch.nn.Module, enum.Enum, torch.autocast, Config),
     find("torch.utils._contextlib:_DecoratorContextManager"),
 )
 _WRAPPERS = {  # the attributes that say what each does
@@ -49,8 +51,14 @@ _WRAPPERS = {  # the attributes that say what each does
     property: ("fget", "fset", "fdel"),
     **dict.fromkeys((staticmethod, classmethod, CachedFunction), ("__wrapped__",)),
 }
-_TENSOR_TABLES = ("_parameters", "_buffers")  # of an nn.Module, which are asked by name
-_ABSENT = object()
+_TOLD_BY_REPR = (  # with all of `typing`
+    *(types.MethodDescriptorType, types.ClassMethodDescriptorType, types.WrapperDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias, types.UnionType),
+    *(type(vars(namedtuple("Any", "field"))["field"]), torch.finfo, torch.iinfo),
+)
+_CONTAINERS = (dict, list, tuple)
+_WITHOUT_STATE = (object, abc.ABC, typing.Generic, typing.Protocol)
+_ALWAYS_FOLLOWED = ("forward", "backward", "setup_context", "__getattr__", "_missing_")
 
 
 class TooLargeError(Exception):
@@ -81,36 +89,6 @@ def _library_of(value: object) -> object:
     return None if is_users(home := home_of(value)) else home
 
 
-def _users_classes(value: object) -> list[type]:
-    """Those in which Python may look up an attribute of ``value``."""
-    own = value.__mro__ if issubclass(type(value), type) else ()  # type: ignore[attr-defined]
-    return [kind for kind in (*own, *type(value).__mro__) if is_users(home_of(kind))]
-
-
-def _attributes(owner: Any, name: str) -> list[Any]:
-    """As ``getattr``, but it runs nothing. It adds the members that ``super()`` would find."""
-    if type(owner) is types.ModuleType and not is_users(home_of(owner)):
-        return _put_into(owner, name)
-    found = inspect.getattr_static(owner, name, _ABSENT)
-    if type(found) is types.MemberDescriptorType and not isinstance(owner, type):  # a slot
-        found = getattr(owner, name, _ABSENT)
-    if found is _ABSENT and issubclass(type(owner), torch.nn.Module):
-        tables = (vars(owner).get(table, {}) for table in _TENSOR_TABLES)
-        found = next((table[name] for table in tables if name in table), _ABSENT)
-    members = (vars(kind).get(name, found) for kind in _users_classes(owner))
-    return [] if found is _ABSENT else [found, *(each for each in members if each is not found)]
-
-
-def _put_into(library: types.ModuleType, name: str) -> list[Any]:
-    """What the program may have set on a library's module, or the submodule that may hold it."""
-    found = vars(library).get(name, _ABSENT)
-    if issubclass(type(found), types.ModuleType):
-        is_followed = package_of(home_of(found)) == package_of(home_of(library))
-    else:
-        is_followed = type(found) in (*PLAIN, types.SimpleNamespace) or is_users(home_of(found))
-    return [found] if is_followed else []
-
-
 class Reach:
     """The kernels, code and values that some functions reach.
 
@@ -123,10 +101,12 @@ class Reach:
         self.kernels: list[Any] = []
         self.facts: list[str] = []  # equal in two processes only if all that was reached is
         self.values: list[Any] = []  # all but numbers, strings and tuples, as they were found
-        self.names = dict.fromkeys(["forward", "__getattr__"])  # which a use need not name
+        self.names = dict.fromkeys(_ALWAYS_FOLLOWED)  # and those that the code mentions
+        self.ops: dict[str, None] = {}  # by their qualified names, with their overloads'
+        self.unopened: list[Any] = []  # the values that hold more than the facts say
         self._opens_kernels = opens_kernels
         self._numbers: dict[int, int] = {}  # the place of each of the values, by its id
-        self._owners: list[Any] = [builtins]
+        self._owners: list[Any] = [torch.Tensor]
         self._asked: dict[int, int] = {}  # for each owner, how many of the names it has been asked
         self._count = 0
 
@@ -147,18 +127,22 @@ class Reach:
         names = list(self.names)
         for place, owner in enumerate(self._owners):
             for name in names[self._asked.get(id(owner), 0) :]:
-                if found := _attributes(owner, name):
+                if found := attributes(owner, name):
                     self.facts.append(f"{place}.{name}")
                     yield tuple(found)
             self._asked[id(owner)] = len(names)
 
     def _named_ops(self) -> Iterator[Any]:
         """The ops that the code may call as ``torch.ops.namespace.name``."""
-        for name in sorted(_TRITON_OPS):
-            definition = DEFINITIONS.get(name)
-            is_named = name.rpartition("::")[2] in self.names
-            if is_named and definition is not None and id(definition) not in self._numbers:
-                yield definition
+        for name in sorted(_all_ops()) if "ops" in self.names else ():
+            space, _, op = name.partition(".")[0].partition("::")
+            if space in self.names and op in self.names and name not in self.ops:
+                yield from self._behind_op(name)
+
+    def _behind_op(self, name: str) -> list[Any]:
+        """Its definition, if ``custom_op`` has made it."""
+        self.ops[name] = None
+        return [name, DEFINITIONS.get(name)]
 
     def _open(self, value: Any) -> list[Any]:
         """Note what ``value`` is, and return what it leads to."""
@@ -179,19 +163,25 @@ class Reach:
         if kind is types.FunctionType:
             return self._open_function(value)
         if issubclass(kind, CustomOp):
-            return [value._qualname, body_of(value) if value._qualname in _TRITON_OPS else None]
+            return self._open_op(value)
         if issubclass(kind, OPS):
-            return [str(value), op_definition(value)]
+            return [part for name in overloads_of(value) for part in self._behind_op(name)]
         if kind in _WRAPPERS:
             return [getattr(value, name) for name in _WRAPPERS[kind]]
         if issubclass(kind, types.DynamicClassAttribute):  # as an enum's `value`
             return [value.fget]
         if issubclass(kind, types.ModuleType):
-            self._owners += [value] if kind is types.ModuleType or _users_classes(value) else []
-            return [_library_of(value), *_special_methods(value)]
+            self._owners += [value] if kind is types.ModuleType or users_classes(value) else []
+            return [_library_of(value), *special_methods(value)]
         if issubclass(kind, type):
             return self._open_class(value)
         return self._open_object(value)
+
+    def _open_op(self, op: CustomOpDef) -> list[Any]:
+        """What may run while it is traced. A ``triton_op``'s fake function is its body."""
+        self.ops[op._qualname] = None
+        body = body_of(op) if triton_op_name(op._opoverload) else None
+        return [op._qualname, body, op._abstract_fn, op._backward_fn, op._setup_context_fn]
 
     def _open_kernel(self, kernel: KernelInterface) -> list[Any]:
         """The kernel's fingerprint covers its text, but not the Python that runs at a launch."""
@@ -200,27 +190,26 @@ class Reach:
             return []
         own = vars(kernel)
         python = [own.get(name) for name in ("early_config_prune", "perf_model", "values", "run")]
-        for kind in _users_classes(kernel):
+        for kind in users_classes(kernel):
             python += vars(kind).values()
         python += own.get("pre_run_hooks", ())
         return python if isinstance(kernel, JITFunction) else [*python, own.get("fn")]
 
     def _open_function(self, function: types.FunctionType) -> list[Any]:
         captured = closure_of(function).values()
+        name = home_of(function), function.__qualname__
+        if package_of(home_of(function)) == "einops":  # which stock's cache vouches for
+            return [name]
         if not is_users(home_of(function)):  # it may be a library's decorator, around the user's
-            name = home_of(function), function.__qualname__
             is_a_hook_of_ours = package_of(home_of(function)) == "inductor_dedup"
             wrapped = vars(function).get("__wrapped__")
             return [wrapped] if is_a_hook_of_ours else [name, wrapped, *captured]
-        names = dict.fromkeys(code_names(function.__code__))
-        self.names.update(names)
+        self.names.update(dict.fromkeys(code_names(function.__code__)))
         self._owners += [function] if vars(function) else []
         self.facts.append(code_text(function.__code__))
-        scope = function.__globals__
-        named = [(name, scope[name]) for name in names if name in scope]
         return [
             function.__name__,
-            *named,
+            *globals_of(function),
             *captured,
             function.__defaults__,
             function.__kwdefaults__,
@@ -231,40 +220,46 @@ class Reach:
         if not is_users(home_of(kind)):
             return names
         self._owners.append(kind)
-        return [*names, vars(kind).get("_member_map_"), *_special_methods(kind)]  # an enum has one
+        return [*names, vars(kind).get("_member_map_"), *special_methods(kind)]  # an enum has one
 
     def _open_object(self, value: Any) -> list[Any]:
         kind = type(value)
+        if issubclass(kind, logging.Logger):
+            return [value.level, value.disabled]
+        if kind in _TOLD_BY_REPR or home_of(kind) == "typing":
+            return [repr(value)]
+        if kind in (set, frozenset) and all(type(item) in PLAIN for item in value):
+            return sorted(map(repr, value))
+        if home_of(kind) == "dataclasses" and not attributes_of(value) and kind is not Field:
+            return []  # a marker, such as MISSING
+        if in_triton(home_of(kind)) and kind is not Config:
+            with suppress(IndescribableError):
+                return [describe(value)]
         parts: list[Any] = []
-        if _users_classes(value):
+        if users_classes(value) or kind is types.SimpleNamespace:
             self._owners.append(value)
             parts.append(kind)
-        elif kind is types.SimpleNamespace:
-            self._owners.append(value)
-        elif not issubclass(kind, (dict, list, logging.Logger)):
-            with suppress(IndescribableError):  # a constexpr, say
-                parts.append(describe(value))
-        if issubclass(kind, SELF_READING):
-            own = attributes_of(value).items()
-            parts += (each for each in own if each[0] not in _TENSOR_TABLES)
-        if issubclass(kind, dict):
-            ordered: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
-            parts += ordered.items(value)
-            parts += [value.default_factory] if issubclass(kind, defaultdict) else []
-        elif issubclass(kind, (list, tuple)):
-            parts += (list if issubclass(kind, list) else tuple).__iter__(value)
-        elif kind in (set, frozenset):
-            parts += sorted(repr(item) for item in value if type(item) in PLAIN)
-        elif base := next((each for each in kind.__mro__[1:-1] if each in PLAIN), None):
-            parts.append(base.__repr__(value))  # type: ignore[call-arg]
-        return parts
+        if issubclass(kind, _SELF_READING):
+            parts += (each for each in attributes_of(value).items() if each[0] not in TENSOR_TABLES)
+        elif not issubclass(kind, _CONTAINERS) and any(map(_may_have_state, kind.__mro__)):
+            self.unopened.append(value)
+        return [*parts, *_contents(value)]
 
 
-def _special_methods(value: object) -> list[Any]:
-    """Those of the user's classes, which Python calls though no code names them."""
-    members = (item for kind in _users_classes(value) for item in vars(kind).items())
-    return [
-        (name, member)
-        for name, member in members
-        if name.startswith("__") and name.endswith("__") and isinstance(member, METHODS)
-    ]
+def _may_have_state(kind: type) -> bool:
+    """Whether it is a library's class, whose methods read what no code of the user's names."""
+    is_known = kind in (*_WITHOUT_STATE, *PLAIN, types.SimpleNamespace)
+    return not is_known and not is_users(home_of(kind))
+
+
+def _contents(value: Any) -> list[Any]:
+    """What it holds as a container, a number or a string."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        ordered: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+        factory = [value.default_factory] if issubclass(kind, defaultdict) else []
+        return [*ordered.items(value), *factory]
+    if issubclass(kind, (list, tuple)):
+        return list((list if issubclass(kind, list) else tuple).__iter__(value))
+    plain: list[Any] = [base for base in kind.__mro__ if base in PLAIN]
+    return [base.__repr__(value) for base in plain]

@@ -49,7 +49,7 @@ class Holder:
     pass
 
 
-KEEPERS = ("a global list", "the caller's list", "the caller's object", "the caller's variable")
+KEEPERS = ("a global list", *(f"the caller's {it}" for it in ("list", "set", "object", "variable")))
 
 
 def keeping(where, result):
@@ -67,7 +67,7 @@ def keeping(where, result):
             return 2 * upstream.reshape(8), None
 
     def fn(x):
-        mine, holder, variable = [], Holder(), None
+        mine, members, holder, variable = [], set(), Holder(), None
 
         def keep(y):
             nonlocal variable
@@ -75,11 +75,13 @@ def keeping(where, result):
                 holder.y = y
             elif where == "the caller's variable":
                 variable = y
+            elif where == "the caller's set":
+                members.add(y)
             else:
                 (kept if where == "a global list" else mine).append(y)
 
         hidden = Keeping.apply(x.sin(), keep)
-        stored = [*kept, *mine, getattr(holder, "y", variable)][0]
+        stored = [*kept, *mine, *members, getattr(holder, "y", variable)][0]
         return hidden[1:], hidden, stored
 
     return fn
@@ -97,10 +99,7 @@ def test_a_side_effect_may_keep_an_alias_of_the_result(where, result, device, in
         return stored, torch.autograd.grad(loss, x)
 
     fn = keeping(where, result)
-    torch.testing.assert_close(step(torch.compile(fn, dynamic=False)), step(fn))
-    torch._dynamo.reset()
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="shares memory with its result"):
-        step(torch.compile(fn, **STATIC))
+    torch.testing.assert_close(step(torch.compile(fn, **STATIC)), step(fn))
 
 
 @pytest.mark.skipif(TORCH != (2, 11), reason="only that release loses it")
@@ -198,3 +197,68 @@ def test_a_function_whose_kernel_is_behind_an_op_has_its_gradient(is_on, device)
     part, whole = torch.compile(fn, **STATIC)(x)
     (0 * part.sum() + whole.sum() + x.sum()).backward()
     assert torch.allclose(x.grad, 2 * x.cos() + 1) == (is_on or TORCH != (2, 11))
+
+
+class InPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        scale[(1,)](x, x, x.numel(), 2.0, BLOCK=8)
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream * ctx.saved_tensors[0]
+
+
+class InPlaceAndMore(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x + 1, InPlace.forward(ctx, x)
+
+    @staticmethod
+    def backward(ctx, other, upstream):
+        return other + upstream * ctx.saved_tensors[0]
+
+
+AFTER_A_MARK = {
+    "the result": lambda y: InPlace.apply(y).sin(),
+    "the argument": lambda y: InPlaceAndMore.apply(y)[0] * y,
+    "both": lambda y: InPlace.apply(y) * y,
+    "an earlier view": lambda y: (y[:4], InPlace.apply(y))[0] * 3,
+    "the base": lambda y: InPlace.apply(y[4:]).sum() * y,
+}
+
+
+def after_a_mark(use, device, *, is_an_input=False, **compiling):
+    """A loss and its gradient. It is compiled if there are arguments for that."""
+    run = (lambda fn: torch.compile(fn, **compiling)) if compiling else (lambda fn: fn)
+    x = ramp(8, device).requires_grad_()
+    if is_an_input:
+        loss = run(AFTER_A_MARK[use])(y := x * 2).sum() + y.sum()
+    else:
+        loss = run(lambda x: AFTER_A_MARK[use](x * 2))(x).sum()
+    return loss, torch.autograd.grad(loss, x)[0]
+
+
+@pytest.mark.parametrize("use", AFTER_A_MARK)
+def test_a_tensor_that_is_marked_dirty(use, device, installed):
+    torch.testing.assert_close(after_a_mark(use, device, **STATIC), after_a_mark(use, device))
+
+
+@pytest.mark.parametrize("use", AFTER_A_MARK)
+def test_an_input_of_the_graph_that_is_marked_dirty(use, device, installed):
+    got = after_a_mark(use, device, is_an_input=True, dynamic=False)
+    torch.testing.assert_close(got, after_a_mark(use, device, is_an_input=True))
+
+
+def test_under_fullgraph_that_is_an_error(device, installed):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="marks an input of the graph dirty"):
+        after_a_mark("both", device, is_an_input=True, **STATIC)
+
+
+def test_switched_off_the_mark_is_lost(device):
+    inductor_dedup.install(disable="launches")
+    _, got = after_a_mark("both", device, is_an_input=True, **STATIC)
+    assert not torch.allclose(got, after_a_mark("both", device, is_an_input=True)[1])

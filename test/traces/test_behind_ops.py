@@ -60,6 +60,30 @@ HOLDERS = """
 
     scoped = scope()(lambda: STATE[0])
 
+    CONFIG, METHOD = triton.Config({"K": 2.0}), torch.Tensor.sin
+    PAIR = collections.namedtuple("Pair", "gain other")(2.0, 1.0)
+
+    @dataclasses.dataclass(frozen=True)
+    class Frozen:
+        seed: float
+        more: list = dataclasses.field(default_factory=list)
+
+    FROZEN, LIMITS = Frozen(2.0), torch.finfo(torch.float16)
+
+    class Inner(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, gradient: gradient * GAIN)
+
+    def recomputed():
+        with torch.enable_grad():
+            x = torch.ones((), device=DEVICE, requires_grad=True)
+            return torch.autograd.grad(Inner.apply(x), x)[0]
+
+    def matched():
+        match SPACE:
+            case types.SimpleNamespace(gain=found):
+                return found
+
     def scaled(x: torch.Tensor, gain: float) -> torch.Tensor:
         return launch(torch.library.wrap_triton(scale), x, gain)
 """
@@ -80,6 +104,12 @@ FOLLOWED = {
     "enum member": ("MODE.value", "MODE = Mode.HIGH"),
     "identity": ("2.0 + (CHOSEN is not DEFAULT)", "CHOSEN = dict(TABLE)"),
     "builtin": ("WHICH(2.0, 1.0)", "WHICH = min"),
+    "Triton's config": ("CONFIG.kwargs['K']", "CONFIG.kwargs['K'] = 3.0"),
+    "method of a tensor": ("METHOD(torch.ones((), device=DEVICE))", "METHOD = torch.Tensor.cos"),
+    "named tuple": ("PAIR.gain", "PAIR = PAIR._replace(gain=3.0)"),
+    "frozen dataclass": ("FROZEN.seed", "FROZEN = Frozen(3.0)"),
+    "limits of a dtype": ("LIMITS.bits", "LIMITS = torch.finfo(torch.float32)"),
+    "another backward pass": ("recomputed()", NEW_GAIN),
     "attribute of torch": ("torch.my_gain", "patch(torch, 'my_gain', 3.0)"),
 }
 BEYOND_REACH = {
@@ -88,6 +118,7 @@ BEYOND_REACH = {
     "library's container": ("LIKE_A_DICT['gain']", "LIKE_A_DICT['gain'] = 3.0"),
     "environment": ("float(os.environ.get('MY_GAIN', 2))", "setenv('MY_GAIN', '3')"),
     "import": ("imported()", "lazy.known = 3.0"),
+    "pattern": ("matched()", "SPACE.gain = 3.0"),
     "dispatch": ("dispatched(1)", NEW_GAIN),
     "context as a decorator": ("scoped()", NEW_GAIN),
 }
@@ -108,6 +139,14 @@ OPS = {  # each has `gain()` in its result or its gradient
         op.register_fake(lambda x, gain: torch.empty_like(x))
         op.register_autograd(lambda ctx, gradient: (gradient * gain(), None))
     """,
+    "the formula of an overload": """
+        @torch.library.custom_op("restarts::packet.overload", mutates_args=())
+        def overload(x: torch.Tensor, first: float) -> torch.Tensor:
+            return launch(scale, x, first)
+        overload.register_fake(lambda x, gain: torch.empty_like(x))
+        overload.register_autograd(lambda ctx, gradient: (gradient * gain(), None))
+        op = torch.ops.restarts.packet
+    """,
     "a body, beside its launch": """
         @torch.library.triton_op("restarts::gained", mutates_args=())
         def op(x: torch.Tensor, first: float) -> torch.Tensor:
@@ -127,6 +166,7 @@ def uses_of_the_cache(program, read, op, traces):
     for each in ("", edit, ""):
         each = f"patch(torch, 'my_gain', 2.0)\n{each}"
         starts.append(restarted.start(each, train=True, traces=traces))
+        assert not counters["aot_autograd"]["autograd_cache_bypass"]  # as an error of ours would be
         uses.append(starts[-1].total("reused") or counters["aot_autograd"]["autograd_cache_hit"])
     with pytest.raises(AssertionError):
         torch.testing.assert_close(starts[0].results, starts[1].results)
@@ -145,3 +185,16 @@ def test_each_way_to_read_a_value(program, read):
 @pytest.mark.parametrize("op", OPS)
 def test_each_place_behind_an_op(program, op, read):
     assert uses_of_the_cache(program, read, op, "fresh") == [0, 0, read in FOLLOWED]
+
+
+def test_the_formula_of_an_op_from_a_library_always_misses(program):
+    with torch.library._scoped_library("defined", "DEF") as library:
+        library.define("op(Tensor x) -> Tensor")
+        library.impl("op", torch.clone, "CompositeExplicitAutograd")
+        gains = []
+        torch.library.register_autograd("defined::op", lambda _, g: g * gains[-1], lib=library)
+        restarted = program("model = lambda x: torch.ops.defined.op(x).sin()")
+        for gain in (2.0, 2.0, 3.0):
+            gains.append(gain)
+            restarted.start(train=True, traces="fresh")
+            assert not counters["aot_autograd"]["autograd_cache_hit"]

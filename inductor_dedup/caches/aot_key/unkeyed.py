@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from ...support.dispatch import OPS
+from ...support.dispatch import OPS, TORCHS_OPS
 from ...support.patching import exists, find, find_function
 from ...support.tensors import storage_of
 from ...tracing.graphs import nodes_of, op_definition
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, find("torch._subclasses:FakeTensor"))
 _OpOverload = find("torch._ops:OpOverload")
-_TORCHS_OPS = ("aten", "prims", "_c10d_functional")
 _GETTERS = (  # of state by which torch chooses an op or a dtype while it traces
     *("get_default_dtype", "get_default_device", "is_inference_mode_enabled", "is_anomaly_enabled"),
     *("is_autocast_cache_enabled", "_C._is_view_replay_enabled", "_C._is_torch_function_enabled"),
@@ -56,7 +55,7 @@ def qualified_name(op: Any) -> str:
 
 def is_custom_op(target: object) -> bool:
     """Whether ``target`` is an op that torch's own release does not fix."""
-    return isinstance(target, OPS) and qualified_name(target).partition("::")[0] not in _TORCHS_OPS
+    return isinstance(target, OPS) and not qualified_name(target).startswith(TORCHS_OPS)
 
 
 def results_of(node: Node) -> list[Any]:

@@ -12,7 +12,7 @@ from ...context import Context
 from ...support.patching import Patches
 from ...tracing.launch import TracedLaunch
 from ..compiler_options import with_constant_options
-from . import constant_objects, function_outputs, pruned_twice
+from . import constant_objects, dirty_inputs, function_outputs, pruned_twice
 from .constexpr_objects import unwrapped
 from .defaults import with_defaults
 
@@ -21,6 +21,7 @@ def attach(context: Context, patches: Patches) -> Callable[..., tuple[Any, Any]]
     """Returns what the launch hook passes each launch's arguments through."""
     pruned_twice.reuse_tracked_configs(context, patches)
     constant_objects.accept_as_constants(context, patches)
+    dirty_inputs.follow_marks(context, patches)
     function_outputs.hide_no_aliases(context, patches)
 
     def arguments(launch: TracedLaunch) -> tuple[Any, Any]:

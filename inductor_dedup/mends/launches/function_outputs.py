@@ -9,11 +9,13 @@ It acts with or without a launch: the kernel may be inside a custom op, where tr
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...context import Context
 from ...support.patching import Patches, Stock, exists, find
+from ...support.scoping import scoped
 from ...support.tensors import storage_if_any
 
 if TYPE_CHECKING:
@@ -22,42 +24,39 @@ if TYPE_CHECKING:
 
 _MODULE = "torch._dynamo.variables.higher_order_ops"
 _COLLECT = f"{_MODULE}:collect_intermediate_outputs"
-_Variable = find("torch._dynamo.variables:VariableTracker")
-_MadeInFrame = find("torch._dynamo.variables.base:AttributeMutationNew")
-_break_graph = find("torch._dynamo.exc:unimplemented")
+_APPLY = f"{_MODULE}:AutogradFunctionApplyVariable"
+
+# While a Function is traced: each of its aliases, with the output that stands for it afterwards.
+_replaced: contextvars.ContextVar[list[tuple[Any, Any]]] = contextvars.ContextVar("aliases")
 
 
-def _storage(variable: Any) -> int | None:
-    return storage_if_any(variable.as_proxy().node.meta.get("example_value"))
+def _value(variable: Any) -> Any:
+    return variable.as_proxy().node.meta.get("example_value")
 
 
-def _still_in_reach(tx: InstructionTranslator) -> set[int]:
-    """The ids of the variables that the program can use once the Function has returned."""
-    effects = tx.output.side_effects
-    written = effects._get_modified_vars()
-    left: list[Any] = [each for each in written if not isinstance(each.mutation_type, _MadeInFrame)]
-    frame = tx
-    while frame is not None:
-        left += [frame.stack, frame.symbolic_locals]
-        frame = frame.parent
-    reached: set[int] = set()
-    visited: dict[int, Any] = {}
-
-    def reach(variable: Any) -> None:
-        reached.add(id(variable))
-        if variable in effects.store_attr_mutations:
-            left.append(effects.store_attr_mutations[variable])
-
-    while left:
-        _Variable.visit(reach, left.pop(), visited)
-    return reached
+def _without_aliases(
+    tx: InstructionTranslator, hidden: Sequence[Any], outputs: Sequence[Any]
+) -> list[Any]:
+    """A real output stands for itself under another name, and a detached tensor for any alias."""
+    returned = {id(_value(each)): each for each in outputs}
+    storages = {storage_if_any(_value(each)) for each in outputs} - {None}
+    harmless = []
+    for each in hidden:
+        if storage_if_any(_value(each)) not in storages:
+            harmless.append(each)
+        elif id(_value(each)) in returned:
+            _replaced.get().append((each, returned[id(_value(each))]))
+        else:
+            harmless.append(each.call_method(tx, "detach", [], {}))
+            _replaced.get().append((each, harmless[-1]))
+    return harmless
 
 
 def hide_no_aliases(context: Context, patches: Patches) -> None:
-    """Drop those hidden outputs. A Function that needs one is left to eager."""
-    if not exists(_COLLECT):
+    """Replace those hidden outputs, in the graph and for whatever has kept them."""
+    if not exists(_COLLECT) or not exists(f"{_APPLY}._HOP_NAME"):
         return
-    function_op = getattr(find(f"{_MODULE}:AutogradFunctionApplyVariable"), "_HOP_NAME", None)
+    function_op = find(_APPLY)._HOP_NAME
 
     def collect(
         original: Stock,
@@ -69,21 +68,20 @@ def hide_no_aliases(context: Context, patches: Patches) -> None:
         **kwargs: Any,
     ) -> Any:
         hidden = original(tx, tracer, outputs, *args, **kwargs)
-        if tracer.source_target != function_op or not context.enabled():
-            return hidden
-        aliases: set[int] = set()
-        is_needed = True  # if we fail to find out, eager is right
-        with context.faults.catching("launches"):
-            returned = set(map(_storage, outputs)) - {None}
-            aliases = {id(each) for each in hidden if _storage(each) in returned}
-            is_needed = bool(aliases and aliases & _still_in_reach(tx))
-        if is_needed:
-            _break_graph(
-                gb_type="autograd.Function keeps a tensor that shares memory with its result",
-                context="inductor_dedup",
-                explanation="A graph of this torch release would lose the Function's gradient.",
-                hints=["Keep a clone of that tensor, or keep the result outside the Function."],
-            )
-        return [each for each in hidden if id(each) not in aliases]
+        if tracer.source_target == function_op and context.enabled():
+            with context.faults.catching("launches"):
+                return _without_aliases(tx, hidden, outputs)
+        return hidden
+
+    def apply(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        replaced: list[tuple[Any, Any]] = []
+        with scoped(_replaced, replaced):
+            result = original(*args, **kwargs)
+        for alias, output in replaced:  # which stock has by now moved into the outer graph
+            alias.proxy = output.proxy
+            alias.requires_grad = output.requires_grad
+            alias.has_grad_fn = output.has_grad_fn
+        return result
 
     patches.wrap(_COLLECT, collect, "tx", "subtracer", "graph_output_vts")
+    patches.wrap(f"{_APPLY}.call_function", apply)

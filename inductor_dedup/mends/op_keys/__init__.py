@@ -11,6 +11,7 @@ this needless.
 
 from __future__ import annotations
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -25,7 +26,7 @@ from ...tracing.graphs import nodes_of, op_definition, triton_op_name
 from ...tracing.kernel_source import source_with_helpers
 from ...tracing.reach import body_of
 from ...values.identities import digest
-from .python import python_behind
+from .python import UnlistedError, python_behind
 
 if TYPE_CHECKING:
     from torch._higher_order_ops.triton_kernel_wrap import (
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     )
     from triton.runtime.jit import KernelInterface
 
+
+log = logging.getLogger(__name__)
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _CACHE = "torch._functorch._aot_autograd.autograd_cache"
@@ -95,11 +98,15 @@ class OpLaunches:
             return []  # Inductor's key is made after the ops are opened
         nodes = list(nodes_of(gm))
         for node in nodes:
-            if triton_op_name(node.target) and not _has_shown_its_launches(node):
+            is_opened = triton_op_name(node.target) or _KERNELS in node.meta
+            if is_opened and not _has_shown_its_launches(node):
                 return None
         kernels = [kernel for node in nodes for kernel in node.meta.get(_KERNELS, ())]
         others = [launch for node in nodes for launch in node.meta.get(_LAUNCHES, ())]
-        if (python := python_behind(nodes)) is None:
+        try:
+            python = python_behind(nodes)
+        except UnlistedError as why:
+            log.debug("no key can hold the code behind an op: it %s", why)
             return None
         kernels += map(_fingerprint, python.kernels)
         others += python.facts
@@ -151,6 +158,8 @@ class OpLaunches:
 
 def _has_shown_its_launches(node: Node) -> bool:
     """Whether Dynamo has run this op's body, which it does not after ``register_fake``."""
+    if not triton_op_name(node.target):  # then we cannot find the body to read it
+        return False
     definition = op_definition(node.target)
     was_seen = _KERNELS in node.meta and _LAUNCHES in node.meta
     return was_seen and definition._abstract_fn is body_of(definition)
