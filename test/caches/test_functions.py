@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from cases import STATIC, launch, module, ramp, scale
+from cases import STATIC, Double, module, ramp
 from processes import python
 from support import FLAG, TORCH, restart
 from torch._dynamo.utils import counters
@@ -107,16 +107,6 @@ def start(fn, args, **compile_kwargs):
     compiled = torch.compile(fn, **{**STATIC, **compile_kwargs})
     torch.testing.assert_close(with_gradients(compiled, args), with_gradients(fn, args))
     return lookups()
-
-
-class Double(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return launch(scale, x, 2.0)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return launch(scale, grad.contiguous(), 2.0)
 
 
 def doubled(x, w):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import STATIC, launch, ramp, scale
+from cases import STATIC, Double, launch, ramp, scale
 from support import TORCH
 
 import inductor_dedup
@@ -109,21 +109,11 @@ def test_switched_off_the_gradient_is_lost(device):
     assert not got.any()
 
 
-class Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return launch(scale, x, 2.0)
-
-    @staticmethod
-    def backward(ctx, upstream):
-        return launch(scale, upstream.contiguous(), 2.0)
-
-
 @pytest.mark.parametrize("is_on", [True, False])
 def test_the_backward_pass_does_not_overwrite_a_written_input(is_on, device):
     def fn(x, written, read):
         written.add_(1)
-        return Doubled.apply(x * read)
+        return Double.apply(x * read)
 
     inductor_dedup.install(strict=True, disable=() if is_on else "views")
     x, base = ramp(32, device).requires_grad_(), ramp(64, device)
@@ -145,7 +135,7 @@ class Filled(torch.autograd.Function):
         return 2 * upstream
 
 
-@pytest.mark.parametrize("function", [Doubled, Filled])
+@pytest.mark.parametrize("function", [Double, Filled])
 def test_two_views_of_a_result_both_have_their_gradients(function, device, installed):
     def fn(x):
         y = function.apply(x.sin())
@@ -159,7 +149,7 @@ def test_two_views_of_a_result_both_have_their_gradients(function, device, insta
 
 def test_a_function_before_the_first_launch_has_its_gradient(device, installed):
     def fn(x):
-        return Doubled.apply(Filled.apply(x.sin()))
+        return Double.apply(Filled.apply(x.sin()))
 
     x = ramp(32, device).requires_grad_()
     torch.compile(fn, **STATIC)(x).sum().backward()
@@ -171,7 +161,7 @@ def fill_doubled(x: torch.Tensor, out: torch.Tensor) -> None:
     out.copy_(launch(scale, x, 2.0))
 
 
-class BehindAnOp(Doubled):
+class BehindAnOp(Double):
     """Tracing meets no launch in it."""
 
     @staticmethod

@@ -9,23 +9,13 @@ import os
 
 import torch
 import torch.distributed as dist
-from cases import launch, scale
+from cases import Double
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import inductor_dedup
 from inductor_dedup import testing
 
 KINDS = frozenset({"plain", "gated", "shifted", "scaled"})
-
-
-class Double(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return launch(scale, x, 2.0)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return launch(scale, gradient.contiguous(), 2.0)
 
 
 class Layer(torch.nn.Module):

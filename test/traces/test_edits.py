@@ -246,7 +246,7 @@ def test_a_change_behind_a_call_that_dynamo_folds(program, case, tmp_path):
     assert not torch.equal(first.results[0][0][0], edited.results[0][0][0])
 
 
-@pytest.mark.skipif(TORCH >= (2, 16), reason="Dynamo cannot trace it")
+@pytest.mark.skipif(TORCH > (2, 11), reason="later releases cannot trace it")
 def test_an_object_that_poses_as_another(program):
     restarted = program("""
         KIND = int
