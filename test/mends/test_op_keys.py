@@ -172,3 +172,16 @@ def test_an_op_whose_body_we_cannot_run_always_misses(installed, device):
 def test_switched_off_the_kernel_is_stale(device):
     inductor_dedup.install(strict=True, disable="op_keys")
     assert gains_and_hits(device, "Registry().pick()") == ([2, 2, 2], [0, 1, 1])
+
+
+def test_an_op_in_a_nested_region_still_hits(installed, device):
+    op = module(SOURCE.format(name=next(NAMES), gain=2.0, lookup="step", more="")).op
+    x = ramp(50, device)
+    region = torch.compiler.nested_compile_region(lambda x: op(x))
+    for hits in (0, 1):
+        restart()
+        torch._higher_order_ops.triton_kernel_wrap.kernel_side_table.reset_table()
+        counters.clear()
+        compiled = torch.compile(lambda x: region(x) + 0)
+        torch.testing.assert_close(compiled(x), 2 * x)
+        assert counters["aot_autograd"]["autograd_cache_hit"] == hits

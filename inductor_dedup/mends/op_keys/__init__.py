@@ -20,6 +20,7 @@ from torch.fx import GraphModule, Node
 
 from ...context import Context
 from ...fingerprint import IndescribableError, describe, source_of
+from ...support.dispatch import OPS
 from ...support.patching import Patches, Stock, find
 from ...tracing.declarations import jit_function, kernel_facts
 from ...tracing.graphs import nodes_of, op_definition, triton_op_name
@@ -98,8 +99,8 @@ class OpLaunches:
             return []  # Inductor's key is made after the ops are opened
         nodes = list(nodes_of(gm))
         for node in nodes:
-            is_opened = triton_op_name(node.target) or _KERNELS in node.meta
-            if is_opened and not _has_shown_its_launches(node):
+            launches = triton_op_name(node.target) or _KERNELS in node.meta
+            if isinstance(node.target, OPS) and launches and not _has_shown_its_launches(node):
                 return None
         kernels = [kernel for node in nodes for kernel in node.meta.get(_KERNELS, ())]
         others = [launch for node in nodes for launch in node.meta.get(_LAUNCHES, ())]
