@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ...context import Context
 from ...support.patching import Patches, Stock, find
 from ...support.scoping import scoped
 from ...support.tensors import same_layout, storage_if_any
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 
 _VARIABLES = "torch._dynamo.variables"
 _CTX = f"{_VARIABLES}.misc:AutogradFunctionContextVariable"
-_APPLY = f"{_VARIABLES}.higher_order_ops:AutogradFunctionApplyVariable.call_function"
 _Lambda = find(f"{_VARIABLES}.misc:LambdaVariable")
 _Constant = find(f"{_VARIABLES}:ConstantVariable")
 _Tensor = find(f"{_VARIABLES}:TensorVariable")
@@ -102,21 +100,21 @@ def _new_context(original: Stock, ctx: object, /, *args: Any, **kwargs: Any) -> 
         marks.contexts.append(ctx)
 
 
-def follow_marks(context: Context, patches: Patches) -> None:
-    """Act on each Function that Dynamo traces."""
-
-    def apply(original: Stock, function: object, tx: Any, args: Any, kwargs: Any) -> Any:
-        marks = _Marks()
-        with scoped(_marks, marks if context.enabled() else None):
-            result = original(function, tx, args, kwargs)
-        if not marks.tensors():
-            return result
-        if isinstance(result, _Tuple):
-            return _Tuple([_corrected(each, args, marks, tx) for each in result.items])
-        return _corrected(result, args, marks, tx)
-
+def watch_marks(patches: Patches) -> None:
+    """Outside ``trace_function``, the hook only passes its call on."""
     if "dirty_tensors" in inspect.signature(find(_CTX).__init__).parameters:
         patches.wrap(f"{_CTX}.__init__", _new_context, "self")
     else:
         patches.wrap(f"{_CTX}.var_getattr", _get_attribute, "self", "tx", "name")
-    patches.wrap(_APPLY, apply, "self", "tx", "args", "kwargs")
+
+
+def trace_function(original: Stock, function: object, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Around Dynamo's trace of a Function."""
+    marks = _Marks()
+    with scoped(_marks, marks):
+        result = original(function, tx, args, kwargs)
+    if not marks.tensors():
+        return result
+    if isinstance(result, _Tuple):
+        return _Tuple([_corrected(each, args, marks, tx) for each in result.items])
+    return _corrected(result, args, marks, tx)

@@ -73,15 +73,16 @@ def hide_no_aliases(context: Context, patches: Patches) -> None:
                 return _without_aliases(tx, hidden, outputs)
         return hidden
 
-    def apply(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        replaced: list[tuple[Any, Any]] = []
-        with scoped(_replaced, replaced):
-            result = original(*args, **kwargs)
-        for alias, output in replaced:  # which stock has by now moved into the outer graph
-            alias.proxy = output.proxy
-            alias.requires_grad = output.requires_grad
-            alias.has_grad_fn = output.has_grad_fn
-        return result
-
     patches.wrap(_COLLECT, collect, "tx", "subtracer", "graph_output_vts")
-    patches.wrap(f"{_APPLY}.call_function", apply)
+
+
+def trace_function(original: Stock, /, *args: Any) -> Any:
+    """Around Dynamo's trace of a Function, after which its aliases can be used again."""
+    replaced: list[tuple[Any, Any]] = []
+    with scoped(_replaced, replaced):
+        result = original(*args)
+    for alias, output in replaced:  # which stock has by now moved into the outer graph
+        alias.proxy = output.proxy
+        alias.requires_grad = output.requires_grad
+        alias.has_grad_fn = output.has_grad_fn
+    return result
