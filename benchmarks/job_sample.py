@@ -92,7 +92,7 @@ def measure(request: dict[str, Any], folder: Path, gpu_lock: IO[str]) -> None:
         inductor_dedup.install(strict=True, progress=False, **request["install"])
 
     lengths = [length // size.shorter for length in job.lengths]
-    later = lengths[:4]
+    later = lengths[:4] if len(lengths) > 1 else lengths * 4  # a few steps alone are too noisy
     first = lengths * job.first_rounds
     rounds = WARM_ROUNDS + TIMED_ROUNDS if gpu else 0
     tuning = lengths if (request["install"] or {}).get("search") == "background" else []
