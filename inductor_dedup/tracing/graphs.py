@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 from ..support.dispatch import DEFINITIONS
@@ -25,6 +26,12 @@ def nodes_of(gm: GraphModule | None) -> Iterator[Node]:
     for module in gm.modules() if gm is not None else ():
         if isinstance(module, torch.fx.GraphModule):
             yield from module.graph.nodes
+
+
+def results_of(node: Node) -> list[Any]:
+    """The fake tensors and numbers that a node gave when it was traced."""
+    leaves: list[Any] = tree_leaves(node.meta.get("example_value", node.meta.get("val")))
+    return leaves
 
 
 def inputs_first(

@@ -22,6 +22,11 @@ def translator_at_work() -> Any:
     return None if root is None or root.output.should_exit else root.output.current_tx
 
 
+def fake_value(variable: VariableTracker) -> Any:
+    """The fake tensor or number that Dynamo holds for one of its graph's variables."""
+    return variable.as_proxy().node.meta.get("example_value")
+
+
 @dataclass(frozen=True)
 class TracedLaunch:
     """Under Dynamo the arguments are its variables. In the body of an op they are values."""

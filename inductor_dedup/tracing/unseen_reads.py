@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from ..support.dispatch import DEFINITIONS, TORCHS_OPS
+from ..support.dispatch import DEFINITIONS, TORCHS_OPS, python_kernels
 from ..support.inspecting import home_of
 from ..support.origins import is_standard, is_users, package_of
-from ..support.patching import find
 from .members import instructions_of
 from .reach import CachedFunction, Reach
 
@@ -34,13 +33,12 @@ _OPEN_ENDED_NAMES = frozenset(
     | {"isEnabledFor", "getEffectiveLevel", "asdict", "astuple"}
 )
 _OPEN_ENDED_INSTRUCTIONS = {"IMPORT_NAME": "imports a module", "MATCH_CLASS": "matches a class"}
-_python_kernels = find("torch.library:_impls")  # each as "namespace/op/dispatch key"
 
 
 def has_python_kernel(op: str, *keys: str) -> bool:
     """Whether ``Library.impl`` has registered one whose dispatch key starts with one of these."""
     starts = tuple(f"{op.replace('::', '/')}/{key}" for key in keys)
-    return any(kernel.startswith(starts) for kernel in list(_python_kernels))
+    return any(kernel.startswith(starts) for kernel in list(python_kernels))
 
 
 def unseen_reads(reach: Reach) -> Iterator[str]:

@@ -13,12 +13,12 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from ...fingerprint import source_of
-from ...support.dispatch import function_modes
+from ...support.dispatch import function_modes, python_kernels
 from ...support.origins import closure_of, is_library, package_of
 from ...support.patching import find
 from ...tracing.declarations import jit_function
-from ...tracing.graphs import launched_kernels, nodes_of, op_definition, triton_op_name
-from .unkeyed import is_custom_op, is_plain, qualified_name, results_of, ties_between
+from ...tracing.graphs import launched_kernels, nodes_of, op_definition, results_of, triton_op_name
+from .unkeyed import is_custom_op, is_plain, qualified_name, ties_between
 
 if TYPE_CHECKING:
     from torch._functorch._aot_autograd.schemas import AOTConfig
@@ -32,7 +32,6 @@ _SETTINGS = {  # each is off by default, and some releases lack it
 }
 _TRACED_KEYS = ("CompositeImplicitAutograd", "AutocastCUDA", "AutocastCPU", "Functionalize")
 _joint_passes = find("torch._inductor.fx_passes.joint_graph:")
-_python_kernels = find("torch.library:_impls")  # each as "namespace/op/dispatch key"
 _TRACED_OVERRIDES = ("Autograd", "Autocast", "CompositeImplicit", "Functionalize")
 _is_transformed = find("torch:_C._functorch.is_functorch_wrapped_tensor")
 _has_kernel = find("torch:_C._dispatch_has_kernel_for_dispatch_key")
@@ -73,7 +72,7 @@ def about_the_process() -> Iterator[str]:
         yield from (f"{name} is set" for name in names if getattr(settings, name, None))
     for mode in filter(_is_foreign, (*function_modes(), *_dispatch_modes())):
         yield f"the mode {type(mode).__name__} is on"
-    for namespace, op, key in (name.split("/") for name in list(_python_kernels)):
+    for namespace, op, key in (name.split("/") for name in list(python_kernels)):
         if namespace == "aten" and key.startswith(_TRACED_OVERRIDES):
             yield f"the program has its own {key} kernel for {op}"
     for function in filter(_is_foreign, _functions_of_patterns()):

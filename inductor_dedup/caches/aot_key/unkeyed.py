@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from ...support.dispatch import OPS, TORCHS_OPS
 from ...support.patching import exists, find, find_function
 from ...support.tensors import storage_of
-from ...tracing.graphs import nodes_of, op_definition
+from ...tracing.graphs import nodes_of, op_definition, results_of
 from ...values.identities import digest
 from ..key_parts import key_of
 
@@ -56,12 +55,6 @@ def qualified_name(op: Any) -> str:
 def is_custom_op(target: object) -> bool:
     """Whether ``target`` is an op that torch's own release does not fix."""
     return isinstance(target, OPS) and not qualified_name(target).startswith(TORCHS_OPS)
-
-
-def results_of(node: Node) -> list[Any]:
-    """The fake tensors and numbers that a node gave when it was traced."""
-    leaves: list[Any] = tree_leaves(node.meta.get("example_value", node.meta.get("val")))
-    return leaves
 
 
 def ties_between(inputs: Sequence[Any]) -> tuple[Tie, ...] | None:

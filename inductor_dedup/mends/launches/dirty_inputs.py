@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from ...support.patching import Patches, Stock, find
 from ...support.scoping import scoped
 from ...support.tensors import same_layout, storage_if_any
+from ...tracing.launch import fake_value
 
 if TYPE_CHECKING:
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -47,26 +48,26 @@ class _Marks:
 _marks: contextvars.ContextVar[_Marks | None] = contextvars.ContextVar("marks", default=None)
 
 
-def _value(variable: Any) -> Any:
-    return variable.as_proxy().node.meta["example_value"]
-
-
 def _found_among(variables: Sequence[Any], wanted: Any) -> Any:
     """The one that is the same tensor, or None."""
     tensors = (each for each in variables if isinstance(each, _Tensor))
-    inside = (t for t in tensors if storage_if_any(_value(t)) == storage_if_any(_value(wanted)))
-    return next((each for each in inside if same_layout(_value(each), _value(wanted))), None)
+    inside = (
+        t for t in tensors if storage_if_any(fake_value(t)) == storage_if_any(fake_value(wanted))
+    )
+    return next(
+        (each for each in inside if same_layout(fake_value(each), fake_value(wanted))), None
+    )
 
 
 def _is_in_an_input(variable: Any, tx: InstructionTranslator) -> bool:
     inputs = tx.output.root_tracer.input_name_to_proxy.values()
     storages = (storage_if_any(each.node.meta.get("example_value")) for each in inputs)
-    return storage_if_any(_value(variable)) in storages
+    return storage_if_any(fake_value(variable)) in storages
 
 
 def _corrected(result: Any, given: Sequence[Any], marks: _Marks, tx: InstructionTranslator) -> Any:
     """One of a Function's results. If it was marked, the argument that it is takes its history."""
-    if not isinstance(result, _Tensor) or not _value(result).requires_grad:
+    if not isinstance(result, _Tensor) or not fake_value(result).requires_grad:
         return result
     if _found_among(marks.tensors(), result) is None:
         return result

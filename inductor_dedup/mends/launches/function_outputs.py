@@ -17,6 +17,7 @@ from ...context import Context
 from ...support.patching import Patches, Stock, exists, find
 from ...support.scoping import scoped
 from ...support.tensors import storage_if_any
+from ...tracing.launch import fake_value
 
 if TYPE_CHECKING:
     from torch._dynamo.output_graph import SubgraphTracer
@@ -30,22 +31,18 @@ _APPLY = f"{_MODULE}:AutogradFunctionApplyVariable"
 _replaced: contextvars.ContextVar[list[tuple[Any, Any]]] = contextvars.ContextVar("aliases")
 
 
-def _value(variable: Any) -> Any:
-    return variable.as_proxy().node.meta.get("example_value")
-
-
 def _without_aliases(
     tx: InstructionTranslator, hidden: Sequence[Any], outputs: Sequence[Any]
 ) -> list[Any]:
     """A real output stands for itself under another name, and a detached tensor for any alias."""
-    returned = {id(_value(each)): each for each in outputs}
-    storages = {storage_if_any(_value(each)) for each in outputs} - {None}
+    returned = {id(fake_value(each)): each for each in outputs}
+    storages = {storage_if_any(fake_value(each)) for each in outputs} - {None}
     harmless = []
     for each in hidden:
-        if storage_if_any(_value(each)) not in storages:
+        if storage_if_any(fake_value(each)) not in storages:
             harmless.append(each)
-        elif id(_value(each)) in returned:
-            _replaced.get().append((each, returned[id(_value(each))]))
+        elif id(fake_value(each)) in returned:
+            _replaced.get().append((each, returned[id(fake_value(each))]))
         else:
             harmless.append(each.call_method(tx, "detach", [], {}))
             _replaced.get().append((each, harmless[-1]))

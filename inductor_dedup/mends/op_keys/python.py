@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from ...support.dispatch import DEFINITIONS, OPS, TORCHS_OPS
 from ...support.inspecting import home_of
 from ...support.origins import is_users
-from ...tracing.graphs import overloads_of, triton_op_name
+from ...tracing.graphs import overloads_of, results_of, triton_op_name
 from ...tracing.reach import Reach, TooLargeError, body_of
 from ...tracing.unseen_reads import has_python_kernel, unseen_reads
 from ...values.identities import digest
@@ -33,8 +32,7 @@ class Python(NamedTuple):
 
 
 def _may_be_differentiated(node: Node) -> bool:
-    results = tree_leaves(node.meta.get("example_value", node.meta.get("val")))
-    return any(getattr(each, "requires_grad", False) for each in results)
+    return any(getattr(each, "requires_grad", False) for each in results_of(node))
 
 
 def _obstacles(reach: Reach) -> Iterator[str]:
