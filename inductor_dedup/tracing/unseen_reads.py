@@ -30,7 +30,7 @@ _OPEN_ENDED_NAMES = frozenset(
     {"getattr", "hasattr", "attrgetter", "methodcaller", "__dict__", "environ", "getenv"}
     | {"__getattribute__", "__globals__", "__subclasses__", "initial_seed", "knobs"}
     | {"mem_get_info", "memory_allocated", "memory_reserved", "load_library"}
-    | {"isEnabledFor", "getEffectiveLevel", "asdict", "astuple"}
+    | {"isEnabledFor", "getEffectiveLevel", "filters", "asdict", "astuple"}
 )
 _OPEN_ENDED_INSTRUCTIONS = {"IMPORT_NAME": "imports a module", "MATCH_CLASS": "matches a class"}
 

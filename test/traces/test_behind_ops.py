@@ -198,3 +198,15 @@ def test_the_formula_of_an_op_from_a_library_always_misses(program):
             gains.append(gain)
             restarted.start(train=True, traces="fresh")
             assert not counters["aot_autograd"]["autograd_cache_hit"]
+
+
+def test_a_composite_kernel_always_misses(program):
+    with torch.library._scoped_library("composite", "DEF") as library:
+        gains = []
+        library.define("op(Tensor x) -> Tensor")
+        library.impl("op", lambda x: x * gains[-1], "CompositeImplicitAutograd")
+        restarted = program("model = lambda x: torch.ops.composite.op(x).sin()")
+        for gain in (2.0, 2.0, 3.0):
+            gains.append(gain)
+            restarted.start(traces="fresh")
+            assert not counters["aot_autograd"]["autograd_cache_hit"]

@@ -13,7 +13,7 @@ from ...context import Context
 from ...support.patching import Patches, Stock
 from ...tracing.launch import TracedLaunch
 from ..compiler_options import with_constant_options
-from . import constant_objects, dirty_inputs, function_outputs, pruned_twice
+from . import constant_objects, dirty_inputs, function_outputs, pruned_twice, transforms
 from .constexpr_objects import unwrapped
 from .defaults import with_defaults
 
@@ -25,6 +25,7 @@ def _keep_gradients(context: Context, patches: Patches) -> None:
         inner = functools.partial(function_outputs.trace_function, original)
         return dirty_inputs.trace_function(inner, function, tx, args, kwargs)
 
+    transforms.refuse_hidden_gradients(context, patches)
     dirty_inputs.watch_marks(patches)
     function_outputs.hide_no_aliases(context, patches)
     path = "torch._dynamo.variables.higher_order_ops:AutogradFunctionApplyVariable.call_function"

@@ -59,7 +59,11 @@ def python_behind(nodes: Sequence[Node]) -> Python:
     for op in derived:
         if op not in DEFINITIONS and has_python_kernel(op, "Autograd"):
             raise UnlistedError(f"is the formula of {op}, which `custom_op` did not make")
-    called = filter(None, map(DEFINITIONS.get, _ops_of(nodes)))
+    ops = _ops_of(nodes)
+    for op in ops:
+        if has_python_kernel(op, "CompositeImplicit"):
+            raise UnlistedError(f"is the composite kernel of {op}, which we cannot find")
+    called = filter(None, map(DEFINITIONS.get, ops))
     bodies = Reach(opens_kernels=False)  # Dynamo has seen their launches as they were completed
     formulas = Reach()
     try:
