@@ -34,7 +34,7 @@ def globals_of(function: types.FunctionType) -> list[tuple[str, Any]]:
     )
     found = []
     for name in dict.fromkeys(load.argval for load in loads):
-        scopes = function.__globals__, function.__builtins__  # type: ignore[attr-defined]
+        scopes = function.__globals__, function.__builtins__
         found += [(name, scope[name]) for scope in scopes if name in scope][:1]
     return found
 
