@@ -49,8 +49,16 @@ def memory_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().as_strided([span(tensor) if tensor.numel() else 0], [1])
 
 
+def under_transforms(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensor as each ``torch.func`` transform sees it, innermost first, and then bare."""
+    levels = [tensor]
+    while torch._C._functorch.is_functorch_wrapped_tensor(levels[-1]):
+        levels.append(torch._C._functorch.get_unwrapped(levels[-1]))
+    return levels
+
+
 def storage_if_any(value: object) -> int | None:
     """As ``storage_of``, or None for anything but a strided tensor."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        return storage_of(value)
+        return storage_of(under_transforms(value)[-1])
     return None

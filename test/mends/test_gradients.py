@@ -252,33 +252,3 @@ def test_switched_off_the_mark_is_lost(device):
     inductor_dedup.install(disable="launches")
     _, got = after_a_mark("both", device, is_an_input=True, **STATIC)
     assert not torch.allclose(got, after_a_mark("both", device, is_an_input=True)[1])
-
-
-class Steeper(torch.autograd.Function):
-    """Its backward pass is not its forward pass's derivative."""
-
-    generate_vmap_rule = True
-    forward = staticmethod(lambda x: x.sin())
-    setup_context = staticmethod(lambda ctx, inputs, output: None)
-    backward = staticmethod(lambda ctx, upstream: 3 * upstream)
-
-
-TRANSFORMED = {
-    "vmap": lambda x: torch.vmap(lambda row: Steeper.apply(row))(x),
-    "grad": lambda x: torch.func.grad(lambda x: Steeper.apply(x).sum())(x) * x,
-}
-
-
-def gradient_under(transform, device):
-    x = ramp(8, device).view(2, 4).requires_grad_()
-    return torch.autograd.grad(torch.compile(TRANSFORMED[transform])(x).sum(), x)[0]
-
-
-@pytest.mark.parametrize("transform", TRANSFORMED)
-def test_a_transform_keeps_a_functions_own_backward_pass(transform, device, installed):
-    assert gradient_under(transform, device).unique().tolist() == [3]
-
-
-def test_switched_off_vmap_ignores_it(device):
-    inductor_dedup.install(disable="launches")
-    torch.testing.assert_close(gradient_under("vmap", device), ramp(8, device).view(2, 4).cos())

@@ -25,7 +25,7 @@ def _keep_gradients(context: Context, patches: Patches) -> None:
         inner = functools.partial(function_outputs.trace_function, original)
         return dirty_inputs.trace_function(inner, function, tx, args, kwargs)
 
-    transforms.refuse_hidden_gradients(context, patches)
+    transforms.refuse_wrong_derivatives(context, patches)
     dirty_inputs.watch_marks(patches)
     function_outputs.hide_no_aliases(context, patches)
     path = "torch._dynamo.variables.higher_order_ops:AutogradFunctionApplyVariable.call_function"

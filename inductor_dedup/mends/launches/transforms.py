@@ -1,53 +1,115 @@
-"""Leaves an ``autograd.Function`` to eager where ``torch.func`` hides that it needs a gradient.
+"""Leaves to eager what Dynamo would differentiate wrongly under a ``torch.func`` transform.
 
-Dynamo asks only its own variables. Under ``vmap``, and on older releases under ``grad``, they say
-no. It then traces the forward pass as plain code, whose derivative replaces the Function's own.
-No release up to torch 2.16 makes this needless.
+- Under ``vmap``, and on older releases under ``grad``, Dynamo does not see that a Function needs a
+  gradient. It traces the forward pass as plain code, so the Function's ``backward`` is ignored.
+- Before torch 2.16 it ignores a Function's own ``vmap`` and ``jvp`` in the same way.
+- It traces a ``backward`` without autograd, so a second derivative loses that part.
+- Before torch 2.12, the function that ``vjp`` returns gives zeros if a graph break came between.
+
+No release up to torch 2.16 makes the first and third needless.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ...context import Context
 from ...support.patching import Patches, Stock, find
+from ...support.tensors import under_transforms
 from ...tracing.launch import fake_value
+
+if TYPE_CHECKING:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
 
 _VARIABLES = "torch._dynamo.variables"
 _Tensor = find(f"{_VARIABLES}:TensorVariable")
+_visit = find(f"{_VARIABLES}:VariableTracker.visit")
 _Unsupported = find("torch._dynamo.exc:Unsupported")
-_innermost_transform = find("torch:_C._functorch.peek_interpreter_stack")
-_is_transformed = find("torch:_C._functorch.is_functorch_wrapped_tensor")
-_unwrapped = find("torch:_C._functorch.get_unwrapped")
+_RestartAnalysis = find("torch._dynamo.exc:RestartAnalysis")
+_active_transforms = find("torch:_C._functorch.get_interpreter_stack")
+_VMAP = find("torch:_C._functorch.TransformType.Vmap")
+_forward_mode = find("torch.autograd:forward_ad")
+_differentiate = find("torch._functorch.eager_transforms:_autograd_grad")
+
+# Marks on Dynamo's objects: the graph of one attempt, and the log that all attempts share.
+_HAS_A_FUNCTION = "inductor_dedup_has_a_transformed_function"
+_DIFFERENTIATES_TWICE = "inductor_dedup_differentiates_twice"
 
 
-def _needs_a_gradient(tensor: torch.Tensor) -> bool:
-    """At any level of the transforms."""
-    while not tensor.requires_grad and _is_transformed(tensor):
-        tensor = _unwrapped(tensor)
-    return bool(tensor.requires_grad)
+def _tensors_in(variables: object) -> list[Any]:
+    found: list[Any] = []
+    _visit(lambda each: found.append(each.realize()), variables)
+    return [each for each in found if isinstance(each, _Tensor)]
 
 
-def _would_lose_its_backward_pass(given: list[Any]) -> bool:
-    if _innermost_transform() is None or not torch.is_grad_enabled():
-        return False
-    tensors = [each for each in given if isinstance(each, _Tensor)]
+def _needs_a_gradient(variable: Any, *, from_level: int = 0) -> bool:
+    """Level 0 is that of the innermost transform."""
+    return any(each.requires_grad for each in under_transforms(fake_value(variable))[from_level:])
+
+
+def _is_differentiated(arguments: list[Any]) -> bool:
+    return torch.is_grad_enabled() and any(map(_needs_a_gradient, arguments))
+
+
+def _ignored_rules(function: Any, tensors: list[Any]) -> Iterator[str]:
+    """The methods of a Function that eager would call, and Dynamo's graph would not."""
+    plain = torch.autograd.Function
+    is_mapped = any(each.key() == _VMAP for each in _active_transforms() or ())
+    if is_mapped and function.vmap is not plain.vmap:
+        yield "vmap"
+    if _forward_mode._current_level >= 0 and function.jvp is not plain.jvp:
+        yield "jvp"
     is_seen = any(each.requires_grad is not False for each in tensors)
-    return not is_seen and any(_needs_a_gradient(fake_value(each)) for each in tensors)
+    if (is_mapped or not is_seen) and _is_differentiated(tensors):
+        yield "backward"
 
 
-def refuse_hidden_gradients(context: Context, patches: Patches) -> None:
-    """Act on each call of a Function's ``apply`` that Dynamo meets."""
+def _check_function(function: Any, tensors: list[Any], tx: InstructionTranslator) -> None:
+    refusal = "inductor_dedup cannot compile an autograd.Function under this transform, because "
+    for rule in _ignored_rules(function, tensors):
+        raise _Unsupported(f"{refusal}its own `{rule}` would not be called.")
+    if _is_differentiated(tensors):
+        if hasattr(tx.speculation_log, _DIFFERENTIATES_TWICE):
+            raise _Unsupported(f"{refusal}its second derivative would be lost.")
+        setattr(tx.output, _HAS_A_FUNCTION, True)
 
-    def apply(original: Stock, function: object, tx: object, args: Any, kwargs: Any) -> Any:
-        if context.enabled() and _would_lose_its_backward_pass([*args, *kwargs.values()]):
-            raise _Unsupported(
-                "inductor_dedup cannot compile an autograd.Function under this torch.func "
-                "transform, because its own backward pass would be ignored."
-            )
+
+def _has_lost_its_history(variable: Any) -> bool:
+    """Whether a transform made it outside the graph. Such an input has none while it is traced."""
+    given = variable.as_proxy().node.meta.get("grapharg")
+    return given is not None and len(under_transforms(given.example)) > 1
+
+
+def _check_derivative(args: Any, kwargs: Any, tx: InstructionTranslator) -> None:
+    outputs, upstream = _tensors_in(args[0]), _tensors_in([args[2:3], kwargs.get("grad_outputs")])
+    if any(map(_has_lost_its_history, outputs)):
+        raise _Unsupported(
+            "inductor_dedup cannot compile the function that torch.func.vjp returned outside this "
+            "graph, because its result would be zeros."
+        )
+    again = any(_needs_a_gradient(each, from_level=1) for each in outputs)
+    if hasattr(tx.output, _HAS_A_FUNCTION) and (again or any(map(_needs_a_gradient, upstream))):
+        # A break here would fall between `vjp` and its function, which torch cannot compile.
+        setattr(tx.speculation_log, _DIFFERENTIATES_TWICE, True)
+        raise _RestartAnalysis(restart_reason="An autograd.Function is differentiated twice")
+
+
+def refuse_wrong_derivatives(context: Context, patches: Patches) -> None:
+    """Act where Dynamo meets a Function's ``apply``, and where a transform runs autograd."""
+
+    def apply(original: Stock, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if (_active_transforms() or _forward_mode._current_level >= 0) and context.enabled():
+            _check_function(function.fn_cls, _tensors_in([args, kwargs]), tx)
         return original(function, tx, args, kwargs)
 
-    path = f"{_VARIABLES}.misc:AutogradFunctionVariable.call_apply"
-    patches.wrap(path, apply, "self", "tx", "args", "kwargs")
+    def call(original: Stock, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if function.value is _differentiate and context.enabled():
+            _check_derivative(args, kwargs, tx)
+        return original(function, tx, args, kwargs)
+
+    parameters = "self", "tx", "args", "kwargs"
+    patches.wrap(f"{_VARIABLES}.misc:AutogradFunctionVariable.call_apply", apply, *parameters)
+    patches.wrap(f"{_VARIABLES}:TorchInGraphFunctionVariable.call_function", call, *parameters)
