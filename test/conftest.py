@@ -19,6 +19,12 @@ DEVICE = testing.enable()
 TRITONS_RUN = Autotuner.run
 
 
+def pytest_configure():
+    from processes import collect_garbage_seldom  # once its assertions are set to be rewritten
+
+    collect_garbage_seldom()
+
+
 def pytest_report_header():
     where = torch.cuda.get_device_name() if DEVICE == "cuda" else "the stand-in GPU"
     return f"torch {torch.__version__} on {where}"

@@ -5,6 +5,7 @@ those imports and nothing else, unless its test is about a fresh start.
 """
 
 import atexit
+import gc
 import json
 import multiprocessing.forkserver
 import os
@@ -27,6 +28,11 @@ _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["torch._inductor.compile_fx", "torch._inductor.codegen.triton"])
 # With this variable the server's imports do not start CUDA, so its children can.
 _SERVERS_VARIABLES = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+
+
+def collect_garbage_seldom():
+    """At Python's default rate, that takes an eighth of the time of a test that compiles."""
+    gc.set_threshold(100_000)
 
 
 def child_environment(extra):
@@ -57,6 +63,7 @@ def _as_main(arguments, environment, outputs):
         os.dup2(os.open(path, os.O_WRONLY), descriptor)
     os.environ.clear()
     os.environ.update(environment)
+    collect_garbage_seldom()
     sys.argv = arguments
     sys.path.insert(0, os.path.dirname(arguments[0]))
     try:
