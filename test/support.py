@@ -45,6 +45,7 @@ def restart():
     """Forgets everything in memory, as a new process would. Caches on disk stay."""
     torch.compiler.reset()
     clear_caches()
+    torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE.clear()
 
 
 def start_cold():

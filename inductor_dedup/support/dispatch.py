@@ -8,6 +8,7 @@ OPS = (find("torch._ops:OpOverload"), find("torch._ops:OpOverloadPacket"))
 CustomOp = find("torch._library.custom_ops:CustomOpDef")
 DEFINITIONS = find("torch._library.custom_ops:OPDEFS")  # each CustomOp, by its qualified name
 TORCHS_OPS = ("aten::", "prims::", "_c10d_functional::")  # which its release fixes
+op_named = find("torch._library.utils:lookup_op")
 python_kernels = find("torch.library:_impls")  # each as "namespace/op/dispatch key"
 function_modes = find("torch.overrides:_get_current_function_mode_stack")
 hooks_on_saved_tensors = find("torch._C._autograd:_top_saved_tensors_default_hooks")

@@ -13,19 +13,20 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ..caches.aot_key import refusals, unkeyed
+from ..caches.aot_key import refusals
 from ..caches.key_parts import key_of
 from ..context import Context
 from ..store.files import listing
 from ..support.dispatch import function_modes, hooks_on_saved_tensors
 from ..support.inspecting import PLAIN, home_of
 from ..support.origins import is_users
-from ..support.patching import exists, find, find_function
+from ..support.patching import find, find_function
+from ..support.torch_state import state_that_code_may_ask_for
 from . import graphs
 from .calls import Call
 from .codes import Codes, hashed
@@ -47,18 +48,6 @@ _NOT_IN_A_RESULT = frozenset(  # of torch's settings and ours. The active stages
     {"compile_threads", "worker_start_method", "debug_dir_root", "base_dir", "job_id"}
     | {"traces", "cache_dir", "progress", "workers", "stall_seconds", "strict", "disable"}
 )
-_GETTERS = (  # besides those in a graph's key. Dynamo folds each into the trace, or what calls it
-    *("_C._get_cublas_allow_tf32", "_C._get_cublas_allow_fp16_accumulation"),
-    *("_C._get_cublas_allow_bf16_reduced_precision_reduction", "_C._get_cudnn_allow_tf32"),
-    *("_C._get_cublas_allow_fp16_reduced_precision_reduction", "_C._get_float32_matmul_precision"),
-    *("_C._get_deterministic_fill_uninitialized_memory", "_C._get_mkldnn_deterministic"),
-    *("_C._get_blas_preferred_backend", "_C._get_linalg_preferred_backend", "_C._get_qengine"),
-    *("_C._get_sm_carveout_experimental", "_C._get_privateuse1_backend_name"),
-    *("_C._is_fwd_grad_enabled", "_C._is_multithreading_enabled", "is_anomaly_check_nan_enabled"),
-    *("autograd._is_checkpoint_valid", "cuda.is_available", "cuda.device_count"),
-)
-_STATE = {name: find_function(f"torch:{name}") for name in _GETTERS if exists(f"torch:{name}")}
-_PRECISIONS = (("generic", "all"), ("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"))
 _VARIABLES = ("TORCH", "PYTORCH_", "TRITON_")
 _VARIABLES_THAT_COME_AND_GO = (
     *("TORCHELASTIC_", "TORCH_LOGS", "TORCH_TRACE", "TORCH_NCCL_", "TORCHINDUCTOR_CACHE_DIR"),
@@ -115,19 +104,10 @@ def _is_the_programs_code(value: object) -> bool:
     return callable(value) and is_users(home_of(value))
 
 
-def _answer_of(get: Callable[[], object]) -> object:
-    try:
-        return get()
-    except RuntimeError:  # the old TF32 flags, once the new ones have been set
-        return "raises"
-
-
 def _torchs_state() -> dict[str, Any]:
     return {
-        **unkeyed.global_state(),
-        **{name: _answer_of(get) for name, get in _STATE.items()},
+        **state_that_code_may_ask_for(),
         "guarded": _GlobalState().__getstate__(),
-        "precisions": [torch._C._get_fp32_precision_getter(*each) for each in _PRECISIONS],
         "modes": [type(mode) for mode in function_modes()],
         "hooks on saved tensors": hooks_on_saved_tensors(True) is not None,
         "notes": _fx_notes.current_meta.get("custom"),

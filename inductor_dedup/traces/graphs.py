@@ -18,7 +18,7 @@ from ..reporting.faults import CatchFaults
 from ..support.patching import Patches, Stock, find, find_function
 from ..support.scoping import scoped
 from ..tracing.declarations import kernel_facts
-from ..tracing.graphs import SIDE_TABLE, launched_kernels, nodes_of
+from ..tracing.graphs import SIDE_TABLE, is_under_a_transform, launched_kernels, nodes_of
 from . import recording
 from .codes import hashed, without_addresses
 from .reasons import ChangedError
@@ -118,7 +118,7 @@ def _obstacles(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[str]:
     yield from refusals.about_decompositions(gm, decompositions())
     for node in nodes_of(gm):
         yield from refusals.about_a_node(node)
-        if unkeyed.is_custom_op(node.target) and refusals.is_under_a_transform(node):
+        if unkeyed.is_custom_op(node.target) and is_under_a_transform(node):
             yield f"the op {node.target} is under a torch.func transform"
     for value in inputs:
         if not isinstance(value, (torch.Tensor, torch.SymInt, torch.SymFloat, int, type(None))):

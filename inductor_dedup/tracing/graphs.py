@@ -14,6 +14,7 @@ from triton.runtime.jit import KernelInterface
 from ..support.dispatch import DEFINITIONS
 from ..support.origins import closure_of, is_users
 from ..support.patching import find
+from ..support.tensors import under_transforms
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _LAUNCHES = [find(f"{_HOPS}:triton_kernel_wrapper_{kind}") for kind in ("mutation", "functional")]
@@ -32,6 +33,23 @@ def results_of(node: Node) -> list[Any]:
     """The fake tensors and numbers that a node gave when it was traced."""
     leaves: list[Any] = tree_leaves(node.meta.get("example_value", node.meta.get("val")))
     return leaves
+
+
+def described_results(node: Node) -> list[Any]:
+    """What a node's fake function has said of its results, for a cache key."""
+
+    def described(result: torch.Tensor) -> tuple[Any, ...]:
+        if result.layout != torch.strided:
+            return result.dtype, result.device, result.layout
+        return result.dtype, result.device, result.shape, result.stride(), result.storage_offset()
+
+    return [described(r) if isinstance(r, torch.Tensor) else r for r in results_of(node)]
+
+
+def is_under_a_transform(node: Node) -> bool:
+    """Whether a ``torch.func`` transform has wrapped one of its results."""
+    tensors = (each for each in results_of(node) if isinstance(each, torch.Tensor))
+    return any(len(under_transforms(each)) > 1 for each in tensors)
 
 
 def inputs_first(

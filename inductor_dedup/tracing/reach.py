@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 _LIMIT = 20_000  # values; a walk that needs more has strayed into a whole library
 _all_ops = find("torch._C:_dispatch_get_all_op_names")
+_OP_NAMESPACES = (find("torch._ops:_Ops"), find("torch._ops:_OpNamespace"))
 CachedFunction = type(functools.cache(len))
 # Library code that reads the attributes of an instance, by names that the user's code lacks.
 _SELF_READING = (
@@ -171,11 +172,20 @@ class Reach:
         if issubclass(kind, types.DynamicClassAttribute):  # as an enum's `value`
             return [value.fget]
         if issubclass(kind, types.ModuleType):
-            self._owners += [value] if kind is types.ModuleType or users_classes(value) else []
-            return [_library_of(value), *special_methods(value)]
+            return self._open_module(value)
         if issubclass(kind, type):
             return self._open_class(value)
         return self._open_object(value)
+
+    def _open_module(self, module: types.ModuleType) -> list[Any]:
+        kind = type(module)
+        if kind is types.ModuleType or users_classes(module):
+            self._owners.append(module)
+        elif issubclass(kind, _OP_NAMESPACES):  # which the code may know by another name
+            self.names.update(dict.fromkeys(str(home_of(module)).split(".")))
+        elif is_users(home_of(module)):  # as one that `install_config_module` has changed
+            self.unopened.append(module)
+        return [_library_of(module), *special_methods(module)]
 
     def _open_op(self, op: CustomOpDef) -> list[Any]:
         """What may run while it is traced. A ``triton_op``'s fake function is its body."""

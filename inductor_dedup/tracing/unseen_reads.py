@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..support.dispatch import DEFINITIONS, TORCHS_OPS, python_kernels
+from ..support.dispatch import DEFINITIONS, TORCHS_OPS, op_named, python_kernels
 from ..support.inspecting import home_of
 from ..support.origins import is_standard, is_users, package_of
 from .members import instructions_of
@@ -33,12 +33,20 @@ _OPEN_ENDED_NAMES = frozenset(
     | {"isEnabledFor", "getEffectiveLevel", "filters", "asdict", "astuple"}
 )
 _OPEN_ENDED_INSTRUCTIONS = {"IMPORT_NAME": "imports a module", "MATCH_CLASS": "matches a class"}
+_TRACED_KEYS = ("CompositeImplicit", "Functionalize")  # the starts of dispatch keys
+_KEYS_OF_A_DEFINITION = ("Autograd", "Autocast")  # which `custom_op` fills from what we can read
 
 
-def has_python_kernel(op: str, *keys: str) -> bool:
-    """Whether ``Library.impl`` has registered one whose dispatch key starts with one of these."""
-    starts = tuple(f"{op.replace('::', '/')}/{key}" for key in keys)
-    return any(kernel.startswith(starts) for kernel in list(python_kernels))
+def hides_python(op: str) -> bool:
+    """Whether tracing this op may run a kernel from ``Library.impl`` or ``py_impl``."""
+    if op.startswith(TORCHS_OPS):
+        return False
+    start = f"{op.replace('::', '/')}/"
+    keys = (each.removeprefix(start) for each in list(python_kernels) if each.startswith(start))
+    traced = _TRACED_KEYS if op in DEFINITIONS else (*_TRACED_KEYS, *_KEYS_OF_A_DEFINITION)
+    overrides = op_named(op).py_kernels.values()
+    is_registered = any(not key or key.startswith(traced) for key in keys)  # no key is composite
+    return is_registered or any(is_users(home_of(kernel)) for kernel in overrides)
 
 
 def unseen_reads(reach: Reach) -> Iterator[str]:
@@ -50,10 +58,7 @@ def unseen_reads(reach: Reach) -> Iterator[str]:
         is_a_tensor = issubclass(type(value), torch.Tensor)
         what = "tensor that is not an argument" if is_a_tensor else type(value).__name__
         yield f"reads a {what}"
-    for op in reach.ops:
-        is_theirs = op not in DEFINITIONS and not op.startswith(TORCHS_OPS)
-        if is_theirs and has_python_kernel(op, "CompositeImplicit", "Autograd"):
-            yield f"calls {op}, whose Python we cannot find"
+    yield from (f"calls {op}, whose Python we cannot find" for op in reach.ops if hides_python(op))
 
 
 def _about(value: Any) -> Iterator[str]:

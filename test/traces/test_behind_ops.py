@@ -84,6 +84,15 @@ HOLDERS = """
             case types.SimpleNamespace(gain=found):
                 return found
 
+    SETTINGS = types.ModuleType("my_settings")
+    SETTINGS.__class__, SETTINGS.gain = torch.backends.PropModule, 2.0
+
+    @torch.library.triton_op("restarts::inner", mutates_args=())
+    def inner(x: torch.Tensor) -> torch.Tensor:
+        return x * GAIN
+
+    OURS = torch.ops.restarts
+
     def scaled(x: torch.Tensor, gain: float) -> torch.Tensor:
         return launch(torch.library.wrap_triton(scale), x, gain)
 """
@@ -110,6 +119,11 @@ FOLLOWED = {
     "frozen dataclass": ("FROZEN.seed", "FROZEN = Frozen(3.0)"),
     "limits of a dtype": ("LIMITS.bits", "LIMITS = torch.finfo(torch.float32)"),
     "another backward pass": ("recomputed()", NEW_GAIN),
+    "torch's switch": (
+        "2.0 + torch._C._get_cudnn_benchmark()",
+        "patch(torch.backends.cudnn, 'benchmark', True)",
+    ),
+    "op under another name": ("OURS.inner(torch.ones(1, device=DEVICE))", NEW_GAIN),
     "attribute of torch": ("torch.my_gain", "patch(torch, 'my_gain', 3.0)"),
 }
 BEYOND_REACH = {
@@ -120,6 +134,7 @@ BEYOND_REACH = {
     "import": ("imported()", "lazy.known = 3.0"),
     "pattern": ("matched()", "SPACE.gain = 3.0"),
     "dispatch": ("dispatched(1)", NEW_GAIN),
+    "module of settings": ("SETTINGS.gain", "SETTINGS.gain = 3.0"),
     "context as a decorator": ("scoped()", NEW_GAIN),
 }
 READS = FOLLOWED | BEYOND_REACH
@@ -200,13 +215,48 @@ def test_the_formula_of_an_op_from_a_library_always_misses(program):
             assert not counters["aot_autograd"]["autograd_cache_hit"]
 
 
-def test_a_composite_kernel_always_misses(program):
+@pytest.mark.parametrize("key", ["CompositeImplicitAutograd", ""])
+def test_a_composite_kernel_always_misses(program, key):
     with torch.library._scoped_library("composite", "DEF") as library:
         gains = []
         library.define("op(Tensor x) -> Tensor")
-        library.impl("op", lambda x: x * gains[-1], "CompositeImplicitAutograd")
+        library.impl("op", lambda x: x * gains[-1], key)
         restarted = program("model = lambda x: torch.ops.composite.op(x).sin()")
         for gain in (2.0, 2.0, 3.0):
             gains.append(gain)
             restarted.start(traces="fresh")
             assert not counters["aot_autograd"]["autograd_cache_hit"]
+
+
+DECLARED = """
+    @torch.library.custom_op("restarts::declared", mutates_args=())
+    def op(x: torch.Tensor, gain: float = {default}) -> torch.Tensor:
+        return (x.float() * gain * x.element_size()).to(torch.{result})
+    op.register_fake(lambda x, gain=0: torch.empty_like(x, dtype=torch.{result}))
+    op.register_autograd(lambda ctx, gradient: (gradient * {formula}, None))
+    op.register_vmap(lambda info, dimensions, x: (op(x) * {rule}, dimensions[0]))
+    op.register_autocast(DEVICE, torch.{cast})
+
+    def model(x):
+        with torch.autocast(DEVICE):
+            return {call}.sin()
+"""
+BEFORE = {"default": 2.0, "result": "float32", "formula": 2.0, "rule": 2.0, "cast": "float32"}
+MAPPED = "torch.vmap(lambda row: op(row))(x.view(2, 8))"
+DECLARATIONS = {
+    "a default": ({"default": 3.0}, "op(x)"),
+    "the result's dtype": ({"result": "float64"}, "op(x)"),
+    "the dtype for autocast": ({"cast": "float64"}, "op(x)"),
+    "the formula, under vmap": ({"formula": 3.0}, MAPPED),
+    "the rule for vmap": ({"rule": 3.0}, MAPPED),
+}
+
+
+@pytest.mark.parametrize("name", DECLARATIONS)
+def test_a_change_in_how_an_op_is_declared(program, name):
+    change, call = DECLARATIONS[name]
+    hits = []
+    for fields in (BEFORE, BEFORE | change, BEFORE):
+        program(DECLARED.format(call=call, **fields)).start(train=True, traces="fresh")
+        hits.append(counters["aot_autograd"]["autograd_cache_hit"])
+    assert hits == [0, 0, call != MAPPED]

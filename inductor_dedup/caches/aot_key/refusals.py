@@ -17,7 +17,14 @@ from ...support.dispatch import function_modes, python_kernels
 from ...support.origins import closure_of, is_library, package_of
 from ...support.patching import find
 from ...tracing.declarations import jit_function
-from ...tracing.graphs import launched_kernels, nodes_of, op_definition, results_of, triton_op_name
+from ...tracing.graphs import (
+    is_under_a_transform,
+    launched_kernels,
+    nodes_of,
+    op_definition,
+    results_of,
+    triton_op_name,
+)
 from .unkeyed import is_custom_op, is_plain, qualified_name, ties_between
 
 if TYPE_CHECKING:
@@ -33,7 +40,6 @@ _SETTINGS = {  # each is off by default, and some releases lack it
 _TRACED_KEYS = ("CompositeImplicitAutograd", "AutocastCUDA", "AutocastCPU", "Functionalize")
 _joint_passes = find("torch._inductor.fx_passes.joint_graph:")
 _TRACED_OVERRIDES = ("Autograd", "Autocast", "CompositeImplicit", "Functionalize")
-_is_transformed = find("torch:_C._functorch.is_functorch_wrapped_tensor")
 _has_kernel = find("torch:_C._dispatch_has_kernel_for_dispatch_key")
 _dispatch_modes = find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 
@@ -105,12 +111,6 @@ def about_decompositions(gm: GraphModule, rules: Mapping[Any, Any]) -> Iterator[
     for op, rule in rules.items():
         if qualified_name(op) in called if is_custom_op(op) else is_foreign_rule(rule):
             yield f"the program has its own decomposition of {op}"
-
-
-def is_under_a_transform(node: Node) -> bool:
-    return any(
-        isinstance(each, torch.Tensor) and _is_transformed(each) for each in results_of(node)
-    )
 
 
 def has_traced_kernels(definition: Any) -> bool:

@@ -9,9 +9,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ...support.dispatch import OPS, TORCHS_OPS
-from ...support.patching import exists, find, find_function
+from ...support.patching import find
 from ...support.tensors import storage_of
-from ...tracing.graphs import nodes_of, op_definition, results_of
+from ...support.torch_state import state_that_chooses_ops
+from ...tracing.graphs import described_results, nodes_of, op_definition
 from ...values.identities import digest
 from ..key_parts import key_of
 
@@ -21,17 +22,6 @@ if TYPE_CHECKING:
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, find("torch._subclasses:FakeTensor"))
 _OpOverload = find("torch._ops:OpOverload")
-_GETTERS = (  # of state by which torch chooses an op or a dtype while it traces
-    *("get_default_dtype", "get_default_device", "is_inference_mode_enabled", "is_anomaly_enabled"),
-    *("is_autocast_cache_enabled", "_C._is_view_replay_enabled", "_C._is_torch_function_enabled"),
-    *("_C._get_cudnn_enabled", "_C._get_cudnn_deterministic", "_C._get_cudnn_benchmark"),
-    *("_C._get_flash_sdp_enabled", "_C._get_mem_efficient_sdp_enabled", "_C._get_mkldnn_enabled"),
-    *("_C._get_cudnn_sdp_enabled", "_C._get_math_sdp_enabled", "_C._get_sdp_priority_order"),
-    *("_C._get_overrideable_sdp_enabled", "_C._get_math_sdp_allow_fp16_bf16_reduction"),
-    *("_C._get_fa3_sdp_enabled", "nn.attention.current_flash_attention_impl"),
-)
-_STATE = {name: find_function(f"torch:{name}") for name in _GETTERS if exists(f"torch:{name}")}
-_einsum = find("torch.backends:opt_einsum")
 
 
 class Tie(NamedTuple):
@@ -71,14 +61,6 @@ def ties_between(inputs: Sequence[Any]) -> tuple[Tie, ...] | None:
     return tuple(ties)
 
 
-def global_state() -> dict[str, Any]:
-    """What torch may choose an op or a dtype by, while it traces."""
-    state = {name: get() for name, get in _STATE.items()}
-    for device in ("cpu", "cuda"):
-        state[device] = (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
-    return {**state, "einsum": (_einsum.enabled, _einsum.strategy)}
-
-
 def _place_in_autograd(tensor: torch.Tensor) -> tuple[Any, ...]:
     grad_dtype = getattr(tensor, "grad_dtype", None) if tensor.is_leaf else None
     return tensor.is_leaf, tensor._base is not None, grad_dtype
@@ -87,13 +69,7 @@ def _place_in_autograd(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _custom_op(node: Node) -> tuple[Any, ...]:
     """All that AOTAutograd learns of an op that it does not open: its schema and its results."""
     op = op_definition(node.target)._opoverload
-    results = [
-        (each.dtype, each.device, each.shape, each.stride(), each.storage_offset())
-        if isinstance(each, torch.Tensor)
-        else each
-        for each in results_of(node)
-    ]
-    return str(op._schema), sorted(map(str, op.tags)), node.is_impure(), results
+    return str(op._schema), sorted(map(str, op.tags)), node.is_impure(), described_results(node)
 
 
 def key(gm: GraphModule, inputs: Sequence[Any], config: AOTConfig) -> str:
@@ -103,7 +79,7 @@ def key(gm: GraphModule, inputs: Sequence[Any], config: AOTConfig) -> str:
     notes = [(at, node.meta["custom"]) for at, node in enumerate(nodes) if node.meta.get("custom")]
     return key_of(
         "a graph that stock would bypass",
-        global_state=global_state(),
+        global_state=state_that_chooses_ops(),
         ties=digest(ties_between(inputs)),
         autograd=digest(list(map(_place_in_autograd, tensors))),
         static_inputs=digest(config.static_input_indices),

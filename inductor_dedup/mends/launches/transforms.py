@@ -67,7 +67,11 @@ def _ignored_rules(function: Any, tensors: list[Any]) -> Iterator[str]:
         yield "backward"
 
 
-def _check_function(function: Any, tensors: list[Any], tx: InstructionTranslator) -> None:
+def check_function(function: Any, arguments: list[Any], tx: InstructionTranslator) -> None:
+    """Before Dynamo traces a call of this Function. It breaks the graph if that would be wrong."""
+    if not _active_transforms() and _forward_mode._current_level < 0:
+        return
+    tensors = _tensors_in(arguments)
     refusal = "inductor_dedup cannot compile an autograd.Function under this transform, because "
     for rule in _ignored_rules(function, tensors):
         raise _Unsupported(f"{refusal}its own `{rule}` would not be called.")
@@ -97,19 +101,13 @@ def _check_derivative(args: Any, kwargs: Any, tx: InstructionTranslator) -> None
         raise _RestartAnalysis(restart_reason="An autograd.Function is differentiated twice")
 
 
-def refuse_wrong_derivatives(context: Context, patches: Patches) -> None:
-    """Act where Dynamo meets a Function's ``apply``, and where a transform runs autograd."""
-
-    def apply(original: Stock, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if (_active_transforms() or _forward_mode._current_level >= 0) and context.enabled():
-            _check_function(function.fn_cls, _tensors_in([args, kwargs]), tx)
-        return original(function, tx, args, kwargs)
+def watch_derivatives(context: Context, patches: Patches) -> None:
+    """Act where a transform that Dynamo traces runs autograd."""
 
     def call(original: Stock, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if function.value is _differentiate and context.enabled():
             _check_derivative(args, kwargs, tx)
         return original(function, tx, args, kwargs)
 
-    parameters = "self", "tx", "args", "kwargs"
-    patches.wrap(f"{_VARIABLES}.misc:AutogradFunctionVariable.call_apply", apply, *parameters)
-    patches.wrap(f"{_VARIABLES}:TorchInGraphFunctionVariable.call_function", call, *parameters)
+    path = f"{_VARIABLES}:TorchInGraphFunctionVariable.call_function"
+    patches.wrap(path, call, "self", "tx", "args", "kwargs")

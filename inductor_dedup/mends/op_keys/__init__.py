@@ -6,6 +6,7 @@ this needless.
 
 - Dynamo runs the body of a ``triton_op`` on fake tensors anyway. We note what it launches.
 - The rest of that body, and a backward formula, are read and not run (``python.py``).
+- Each op's schema and results go into Inductor's key too (``declarations.py``).
 - If AOTAutograd then traces a kernel that neither way has found, its entry is never served.
 """
 
@@ -27,6 +28,7 @@ from ...tracing.graphs import nodes_of, op_definition, triton_op_name
 from ...tracing.kernel_source import source_with_helpers
 from ...tracing.reach import body_of
 from ...values.identities import digest
+from .declarations import declarations_in
 from .python import UnlistedError, python_behind
 
 if TYPE_CHECKING:
@@ -95,9 +97,10 @@ class OpLaunches:
 
     def facts(self, details: object, gm: GraphModule) -> list[str] | None:
         """What to add to the key that ``details`` describes. None if we cannot tell."""
-        if not isinstance(details, self._autograd_details):
-            return []  # Inductor's key is made after the ops are opened
         nodes = list(nodes_of(gm))
+        declared = [digest(found)] if (found := declarations_in(nodes)) else []
+        if not isinstance(details, self._autograd_details):
+            return declared  # Inductor's key is made after the ops are opened
         for node in nodes:
             launches = triton_op_name(node.target) or _KERNELS in node.meta
             if isinstance(node.target, OPS) and launches and not _has_shown_its_launches(node):
@@ -110,7 +113,7 @@ class OpLaunches:
             log.debug("no key can hold the code behind an op: it %s", why)
             return None
         kernels += map(_fingerprint, python.kernels)
-        others += python.facts
+        others += [*declared, *python.facts]
         if (compile_ := _current_compile()) is not None:
             setattr(compile_, _COVERAGE, _Coverage(frozenset(kernels)))
         # An entry that was made without `hazards` may hold a launch that it leaves to eager.

@@ -8,16 +8,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 
-from ...support.dispatch import DEFINITIONS, OPS, TORCHS_OPS
+from ...support.dispatch import DEFINITIONS, TORCHS_OPS
 from ...support.inspecting import home_of
 from ...support.origins import is_users
-from ...tracing.graphs import overloads_of, results_of, triton_op_name
+from ...support.torch_state import state_that_code_may_ask_for
+from ...tracing.graphs import (
+    is_under_a_transform,
+    results_of,
+    triton_op_name,
+)
 from ...tracing.reach import Reach, TooLargeError, body_of
-from ...tracing.unseen_reads import has_python_kernel, unseen_reads
+from ...tracing.unseen_reads import hides_python, unseen_reads
 from ...values.identities import digest
+from .declarations import custom_ops_at, declaration
 
 _STATE_IN_NO_KEY = ("torch.distributed", "torch.backends", "torch._dynamo", "torch._inductor")
 
@@ -41,33 +46,29 @@ def _obstacles(reach: Reach) -> Iterator[str]:
     yield from (f"uses {home}" for home in homes if home.startswith(_STATE_IN_NO_KEY))
 
 
-def _torchs_state() -> object:
-    """What such code may ask torch, and that stock leaves out of its key."""
-    autocast = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
-    return torch.get_default_dtype(), torch.get_default_device(), autocast
-
-
 def _ops_of(nodes: Iterable[Node]) -> list[str]:
-    """The qualified names of those that are not torch's own."""
-    targets = dict.fromkeys(node.target for node in nodes if isinstance(node.target, OPS))
-    return [op for each in targets for op in overloads_of(each) if not op.startswith(TORCHS_OPS)]
+    return list(dict.fromkeys(op for node in nodes for op in custom_ops_at(node)))
+
+
+def _users_rules(definition: Any) -> list[Any]:
+    """Those for tensor subclasses and modes."""
+    return [rule for rule in definition._torch_dispatch_fns.values() if is_users(home_of(rule))]
 
 
 def python_behind(nodes: Sequence[Node]) -> Python:
     """Raises ``UnlistedError`` if that code could read something which we cannot list."""
-    derived = _ops_of(filter(_may_be_differentiated, nodes))
-    for op in derived:
-        if op not in DEFINITIONS and has_python_kernel(op, "Autograd"):
-            raise UnlistedError(f"is the formula of {op}, which `custom_op` did not make")
-    ops = _ops_of(nodes)
-    for op in ops:
-        if has_python_kernel(op, "CompositeImplicit"):
-            raise UnlistedError(f"is the composite kernel of {op}, which we cannot find")
-    called = filter(None, map(DEFINITIONS.get, ops))
+    calls = list(filter(custom_ops_at, nodes))
+    for node in filter(is_under_a_transform, calls):
+        raise UnlistedError(f"is the rule of {node.target} for a torch.func transform")
+    ops = _ops_of(calls)
+    for op in filter(hides_python, ops):
+        raise UnlistedError(f"is a kernel of {op}, which we cannot find")
+    derived = _ops_of(filter(_may_be_differentiated, calls))
     bodies = Reach(opens_kernels=False)  # Dynamo has seen their launches as they were completed
     formulas = Reach()
     try:
-        bodies.add(*(body_of(op) for op in called if triton_op_name(op._opoverload)))
+        for op in filter(None, map(DEFINITIONS.get, ops)):
+            bodies.add(body_of(op) if triton_op_name(op._opoverload) else None, _users_rules(op))
         for op in filter(None, map(DEFINITIONS.get, derived)):
             formulas.add(op._backward_fn, op._setup_context_fn)
     except TooLargeError:
@@ -76,4 +77,6 @@ def python_behind(nodes: Sequence[Node]) -> Python:
         return Python([], [])
     for obstacle in (*_obstacles(bodies), *_obstacles(formulas)):
         raise UnlistedError(obstacle)
-    return Python(formulas.kernels, [digest((bodies.facts, formulas.facts, _torchs_state()))])
+    inner = [op for op in (*bodies.ops, *formulas.ops) if not op.startswith(TORCHS_OPS)]
+    facts = bodies.facts, formulas.facts, list(map(declaration, inner))
+    return Python(formulas.kernels, [digest((facts, state_that_code_may_ask_for()))])

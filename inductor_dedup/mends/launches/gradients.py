@@ -1,0 +1,43 @@
+"""Calls the corrections of an ``autograd.Function``'s gradients, in order, as Dynamo traces one."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from ...context import Context
+from ...support.patching import Patches, Stock
+from . import dirty_inputs, function_outputs, non_differentiable, transforms, written_arguments
+
+_VARIABLES = "torch._dynamo.variables"
+
+
+def attach(context: Context, patches: Patches) -> None:
+    def apply(original: Stock, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """Every call. Dynamo then decides whether it needs a gradient."""
+        if context.enabled():
+            arguments = [*args, *kwargs.values()]
+            transforms.check_function(function.fn_cls, arguments, tx)
+            written_arguments.refresh(arguments)
+        return original(function, tx, args, kwargs)
+
+    def with_right_results(original: Stock, /, *args: Any) -> Any:
+        result = function_outputs.trace_function(original, *args)
+        non_differentiable.move_marks(result)
+        return result
+
+    def trace(original: Stock, function: object, tx: object, args: Any, kwargs: Any) -> Any:
+        """A call that needs a gradient."""
+        if not context.enabled():
+            return original(function, tx, args, kwargs)
+        inner = functools.partial(with_right_results, original)
+        return dirty_inputs.trace_function(inner, function, tx, args, kwargs)
+
+    transforms.watch_derivatives(context, patches)
+    non_differentiable.keep_marks_after_breaks(context, patches)
+    dirty_inputs.watch_marks(patches)
+    function_outputs.hide_no_aliases(context, patches)
+    parameters = "self", "tx", "args", "kwargs"
+    patches.wrap(f"{_VARIABLES}.misc:AutogradFunctionVariable.call_apply", apply, *parameters)
+    path = f"{_VARIABLES}.higher_order_ops:AutogradFunctionApplyVariable.call_function"
+    patches.wrap(path, trace, *parameters)

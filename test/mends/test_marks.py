@@ -1,0 +1,138 @@
+"""A Function's marks and arguments mean in a graph what they mean in eager mode."""
+
+import pytest
+import torch
+from cases import STATIC, ramp
+from support import TORCH
+
+import inductor_dedup
+
+
+def function(forward, backward):
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Made", (torch.autograd.Function,), methods)
+
+
+def with_a_mask(arrange):
+    def forward(ctx, x):
+        mask = x + 1
+        ctx.mark_non_differentiable(mask)
+        return arrange(2 * x, mask)
+
+    return function(forward, lambda ctx, *upstream: 3 * sum(g for g in upstream if g is not None))
+
+
+def count(ctx, x, state):
+    state.add_(1)
+    ctx.mark_dirty(state)
+    ctx.mark_non_differentiable(state)
+    return 2 * x, state
+
+
+def add_into(ctx, total, x):
+    total.add_(x)
+    ctx.mark_dirty(total)
+    return total
+
+
+def gate(ctx, by, x):
+    x.mul_(2)
+    ctx.mark_dirty(x)
+    return x
+
+
+MaskLast = with_a_mask(lambda result, mask: (result, None, mask))
+MaskBetween = with_a_mask(lambda result, mask: (None, mask, result))
+MaskAfterABreak = with_a_mask(lambda *both: torch._dynamo.graph_break() or both)
+Counting = function(count, lambda ctx, upstream, _: (2 * upstream, None))
+Adding = function(add_into, lambda ctx, upstream: (upstream, upstream))
+Gating = function(gate, lambda ctx, upstream: (None, 5 * upstream))
+Steeper = function(lambda ctx, x: x.sin(), lambda ctx, upstream: 3 * upstream)
+Product = function(
+    lambda ctx, a, b: a * b,
+    lambda ctx, upstream: tuple(upstream if needs else None for needs in ctx.needs_input_grad),
+)
+
+
+def padded(x, write=lambda view, x: view.copy_(x)):
+    whole = x.new_zeros(16)
+    write(whole[:8], x)
+    return whole
+
+
+def through_an_earlier_view(x, _):
+    whole = x.new_zeros(8)
+    view = whole[:4]
+    whole.add_(x)
+    return Steeper.apply(view)
+
+
+def beside_its_detached_self(x, _):
+    y = 2 * x
+    Gating.apply(y.detach(), y)
+    return y.sin()
+
+
+def product(values):
+    first, second = (each for each in values if each is not None)
+    return first * second
+
+
+ONE_GRAPH = {
+    "padding": lambda x, _: Steeper.apply(padded(x)),
+    "padding by a Function": lambda x, _: Steeper.apply(padded(x, Adding.apply)),
+    "padding, beside a tensor with a gradient": lambda x, _: Product.apply(padded(x)[:8], x),
+    "an earlier view": through_an_earlier_view,
+    "a detached alias": beside_its_detached_self,
+    "a counter": lambda x, counter: Counting.apply(x, counter)[0],
+    "a mask after a None": lambda x, _: product(MaskLast.apply(x)),
+}
+BROKEN = {  # at least on some releases
+    "a mask, and a break": lambda x, _: product(MaskAfterABreak.apply(x)),
+    "a counter with a history": lambda x, _: Counting.apply(x, state := 3 * x)[0] * state,
+    "a mask before the result": lambda x, _: product(MaskBetween.apply(x)),
+}
+
+
+def outcome(program, device):
+    x, counter = ramp(8, device).requires_grad_(), ramp(8, device)
+    result = program(x, counter)
+    return result, counter, counter.requires_grad, torch.autograd.grad(result.sum() + x.sum(), x)
+
+
+@pytest.mark.parametrize("name", ONE_GRAPH | BROKEN)
+def test_the_gradient_is_eagers(name, device, installed):
+    program = (ONE_GRAPH | BROKEN)[name]
+    compiled = torch.compile(program, backend="aot_eager", fullgraph=name in ONE_GRAPH)
+    torch.testing.assert_close(outcome(compiled, device), outcome(program, device))
+
+
+@pytest.mark.parametrize(
+    ("name", "since", "cause"),
+    [
+        ("a counter with a history", (2, 13), "both dirty and non-differentiable"),
+        ("a mask before the result", (2, 11), "would act on the wrong result"),
+    ],
+)
+def test_under_fullgraph_the_error_names_the_cause(name, since, cause, device, installed):
+    if since > TORCH:
+        pytest.skip("this release is right")
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=cause):
+        outcome(torch.compile(BROKEN[name], **STATIC), device)
+
+
+@pytest.mark.parametrize(
+    ("name", "since"),
+    [
+        ("padding", (2, 9)),
+        ("a mask, and a break", (2, 9)),
+        ("a mask after a None", (2, 11)),
+        ("a mask before the result", (2, 11)),
+    ],
+)
+def test_switched_off_it_is_wrong(name, since, device):
+    inductor_dedup.install(disable="launches")
+    program = (ONE_GRAPH | BROKEN)[name]
+    compiled = torch.compile(program, backend="aot_eager")
+    got, wanted = (outcome(each, device)[-1][0] for each in (compiled, program))
+    assert torch.allclose(got, wanted) == (since > TORCH)
