@@ -1,8 +1,8 @@
 """Keeps cached graphs whose kernels we defined apart from stock's, and from other releases'.
 
 Why it is safe: we only add to torch's keys. A graph without user kernels compiles to stock's code,
-so it keeps stock's key, unless ``layers="all"``. So does one that gets its kernels only after its
-key is made, from a tensor subclass, a backward formula or a custom pass; there, the entry itself
+so it keeps stock's key, unless it calls a custom op or ``layers="all"``. So does one that gets its
+kernels only after its key is made, from a tensor subclass or a custom pass; there, the entry itself
 says who made it.
 """
 

@@ -19,6 +19,7 @@ from ..support.tensors import under_transforms
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _LAUNCHES = [find(f"{_HOPS}:triton_kernel_wrapper_{kind}") for kind in ("mutation", "functional")]
 SIDE_TABLE = find(f"{_HOPS}:kernel_side_table")
+_registered_for = find("torch._library.simple_registry:singleton.find")
 _TRITON_OPS = find("torch._library.triton:triton_ops_to_kernels")
 
 
@@ -120,6 +121,12 @@ def _op_name(target: object) -> str | None:
 def op_definition(target: object) -> Any:
     """The ``CustomOpDef`` of the op that a node calls, or None."""
     return DEFINITIONS.get(_op_name(target) or "")
+
+
+def fake_function(op: str) -> Any:
+    """What ``register_fake`` was given for the op of this qualified name, or None."""
+    kernel = _registered_for(op).fake_impl.kernel
+    return kernel and kernel.func
 
 
 def overloads_of(op: Any) -> list[str]:

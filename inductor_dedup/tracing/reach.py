@@ -23,11 +23,11 @@ from triton import Config
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from ..fingerprint import IndescribableError, describe
-from ..support.dispatch import DEFINITIONS, OPS, CustomOp
+from ..support.dispatch import DEFINITIONS, OPS, TORCHS_OPS, CustomOp
 from ..support.inspecting import PLAIN, attributes_of, home_of
 from ..support.origins import closure_of, in_triton, is_users, package_of
 from ..support.patching import find
-from .graphs import code_names, overloads_of, triton_op_name
+from .graphs import code_names, fake_function, overloads_of, triton_op_name
 from .members import TENSOR_TABLES, attributes, globals_of, special_methods, users_classes
 
 if TYPE_CHECKING:
@@ -141,9 +141,11 @@ class Reach:
                 yield from self._behind_op(name)
 
     def _behind_op(self, name: str) -> list[Any]:
-        """Its definition, if ``custom_op`` has made it."""
+        """Its definition, if ``custom_op`` has made it, or else its fake function."""
         self.ops[name] = None
-        return [name, DEFINITIONS.get(name)]
+        if name.startswith(TORCHS_OPS):
+            return [name]
+        return [name, DEFINITIONS.get(name) or fake_function(name)]
 
     def _open(self, value: Any) -> list[Any]:
         """Note what ``value`` is, and return what it leads to."""

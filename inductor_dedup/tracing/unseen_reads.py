@@ -14,6 +14,7 @@ import torch
 from ..support.dispatch import DEFINITIONS, TORCHS_OPS, op_named, python_kernels
 from ..support.inspecting import home_of
 from ..support.origins import is_standard, is_users, package_of
+from .graphs import fake_function
 from .members import instructions_of
 from .reach import CachedFunction, Reach
 
@@ -33,20 +34,31 @@ _OPEN_ENDED_NAMES = frozenset(
     | {"isEnabledFor", "getEffectiveLevel", "filters", "asdict", "astuple"}
 )
 _OPEN_ENDED_INSTRUCTIONS = {"IMPORT_NAME": "imports a module", "MATCH_CLASS": "matches a class"}
+_FIXED_BY_THE_RELEASE = (*TORCHS_OPS, "c10d_functional::", "fsdp::", "quantized_decomposed::")
 _TRACED_KEYS = ("CompositeImplicit", "Functionalize")  # the starts of dispatch keys
 _KEYS_OF_A_DEFINITION = ("Autograd", "Autocast")  # which `custom_op` fills from what we can read
 
 
+def _python_keys(op: str) -> list[str]:
+    """The dispatch keys for which ``Library.impl`` has given it a kernel."""
+    start = f"{op.replace('::', '/')}/"
+    kernels = (each for each in list(python_kernels) if each.startswith(start))
+    return [each.removeprefix(start) or "CompositeImplicitAutograd" for each in kernels]
+
+
 def hides_python(op: str) -> bool:
     """Whether tracing this op may run a kernel from ``Library.impl`` or ``py_impl``."""
-    if op.startswith(TORCHS_OPS):
+    if op.startswith(_FIXED_BY_THE_RELEASE):
         return False
-    start = f"{op.replace('::', '/')}/"
-    keys = (each.removeprefix(start) for each in list(python_kernels) if each.startswith(start))
     traced = _TRACED_KEYS if op in DEFINITIONS else (*_TRACED_KEYS, *_KEYS_OF_A_DEFINITION)
-    overrides = op_named(op).py_kernels.values()
-    is_registered = any(not key or key.startswith(traced) for key in keys)  # no key is composite
-    return is_registered or any(is_users(home_of(kernel)) for kernel in overrides)
+    is_registered = any(key.startswith(traced) for key in _python_keys(op))
+    return is_registered or any(is_users(home_of(k)) for k in op_named(op).py_kernels.values())
+
+
+def _hides_its_results(op: str) -> bool:
+    """For an op inside another's code, whose results no node of the graph shows."""
+    is_theirs = not op.startswith(_FIXED_BY_THE_RELEASE)
+    return is_theirs and "Meta" in _python_keys(op) and fake_function(op) is None
 
 
 def unseen_reads(reach: Reach) -> Iterator[str]:
@@ -58,7 +70,9 @@ def unseen_reads(reach: Reach) -> Iterator[str]:
         is_a_tensor = issubclass(type(value), torch.Tensor)
         what = "tensor that is not an argument" if is_a_tensor else type(value).__name__
         yield f"reads a {what}"
-    yield from (f"calls {op}, whose Python we cannot find" for op in reach.ops if hides_python(op))
+    for op in reach.ops:
+        if hides_python(op) or _hides_its_results(op):
+            yield f"calls {op}, whose Python we cannot find"
 
 
 def _about(value: Any) -> Iterator[str]:

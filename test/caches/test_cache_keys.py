@@ -54,7 +54,7 @@ def test_a_graph_without_user_kernels_keeps_stocks_keys(device):
 def test_stages_that_cannot_change_output_are_not_in_the_keys(device, installed):
     case = CASES["layer_scalar_outside_key"](device)
     assert hits(case) == MISS
-    for stage in set(STAGES) - {"define", "views", "names", "scalars", "layers"}:
+    for stage in set(STAGES) - {"define", "views", "names", "scalars", "layers", "op_keys"}:
         inductor_dedup.install(disable=stage)
         assert hits(case) == HIT, stage
 

@@ -35,6 +35,12 @@ def add_into(ctx, total, x):
     return total
 
 
+def order(ctx, x):
+    index = x.argsort()
+    ctx.mark_non_differentiable(index)
+    return index
+
+
 def gate(ctx, by, x):
     x.mul_(2)
     ctx.mark_dirty(x)
@@ -44,6 +50,8 @@ def gate(ctx, by, x):
 MaskLast = with_a_mask(lambda result, mask: (result, None, mask))
 MaskBetween = with_a_mask(lambda result, mask: (None, mask, result))
 MaskAfterABreak = with_a_mask(lambda *both: torch._dynamo.graph_break() or both)
+MaskBeforeAnIndex = with_a_mask(lambda result, mask: (result, None, mask, mask.long()))
+Ordering = function(order, lambda ctx, _: None)
 Counting = function(count, lambda ctx, upstream, _: (2 * upstream, None))
 Adding = function(add_into, lambda ctx, upstream: (upstream, upstream))
 Gating = function(gate, lambda ctx, upstream: (None, 5 * upstream))
@@ -86,8 +94,11 @@ ONE_GRAPH = {
     "a detached alias": beside_its_detached_self,
     "a counter": lambda x, counter: Counting.apply(x, counter)[0],
     "a mask after a None": lambda x, _: product(MaskLast.apply(x)),
+    "a question to that mask": lambda x, _: x * (2 + MaskLast.apply(x)[2].requires_grad),
+    "a mask before an index": lambda x, _: product(MaskBeforeAnIndex.apply(x)[:3]),
 }
 BROKEN = {  # at least on some releases
+    "padding, and only an index": lambda x, _: padded(x)[Ordering.apply(padded(x))],
     "a mask, and a break": lambda x, _: product(MaskAfterABreak.apply(x)),
     "a counter with a history": lambda x, _: Counting.apply(x, state := 3 * x)[0] * state,
     "a mask before the result": lambda x, _: product(MaskBetween.apply(x)),
@@ -136,3 +147,28 @@ def test_switched_off_it_is_wrong(name, since, device):
     compiled = torch.compile(program, backend="aot_eager")
     got, wanted = (outcome(each, device)[-1][0] for each in (compiled, program))
     assert torch.allclose(got, wanted) == (since > TORCH)
+
+
+def test_a_forward_pass_that_is_compiled_alone_keeps_its_mark(device, installed):
+    def forward(ctx, x):
+        mask = x + 1
+        ctx.mark_non_differentiable(mask)
+        return 2 * x, mask
+
+    alone = function(torch.compile(forward, **STATIC), lambda ctx, upstream, _: 2 * upstream)
+    results = alone.apply(ramp(8, device).requires_grad_())
+    assert [each.requires_grad for each in results] == [True, False]
+
+
+def test_an_export_is_stocks(device):
+    class Padding(torch.nn.Module):
+        def forward(self, x):
+            return Steeper.apply(padded(x))
+
+    def exported():
+        x = ramp(8, device).requires_grad_()
+        return torch.export.export(Padding(), (x,), strict=True).graph_module.code
+
+    stocks = exported()
+    inductor_dedup.install(strict=True)
+    assert exported() == stocks

@@ -83,10 +83,17 @@ def test_every_derivative_is_eagers(name, device, installed):
     torch.testing.assert_close(outcome(compiled(program), device), outcome(program, device))
 
 
+def without_a_second(x, w):
+    with torch.no_grad():
+        slope = grad(lambda x: steeper(x * w).sum())(x)
+    return slope * w
+
+
 @seen
-def test_a_first_derivative_stays_one_graph(device, installed):
-    got = outcome(torch.compile(first_derivative, **STATIC), device)
-    torch.testing.assert_close(got, outcome(first_derivative, device))
+@pytest.mark.parametrize("program", [first_derivative, without_a_second])
+def test_a_first_derivative_stays_one_graph(program, device, installed):
+    got = outcome(torch.compile(program, **STATIC), device)
+    torch.testing.assert_close(got, outcome(program, device))
 
 
 @pytest.mark.parametrize(

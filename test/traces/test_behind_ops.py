@@ -260,3 +260,28 @@ def test_a_change_in_how_an_op_is_declared(program, name):
         program(DECLARED.format(call=call, **fields)).start(train=True, traces="fresh")
         hits.append(counters["aot_autograd"]["autograd_cache_hit"])
     assert hits == [0, 0, call != MAPPED]
+
+
+@pytest.mark.parametrize(("has_a_fake", "hits"), [(True, [0, 0, 1]), (False, [0, 0, 0])])
+def test_a_change_in_the_result_of_an_op_that_a_formula_calls(program, has_a_fake, hits):
+    restarted = program("""
+        @torch.library.custom_op("restarts::outer", mutates_args=())
+        def op(x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+        op.register_fake(lambda x: torch.empty_like(x))
+        op.register_autograd(lambda ctx, gradient: torch.ops.inside.op(gradient).float())
+        model = lambda x: op(x).sin()
+    """)
+    found = []
+    for dtype in (torch.float64, torch.float32, torch.float64):
+        with torch.library._scoped_library("inside", "DEF") as library:
+            library.define("op(Tensor x) -> Tensor")
+            kernel = lambda x, dtype=dtype: (2 * x).to(dtype)  # noqa: E731
+            library.impl("op", kernel, "CompositeExplicitAutograd")
+            if has_a_fake:
+                torch.library.register_fake("inside::op", kernel, lib=library)
+            else:
+                library.impl("op", kernel, "Meta")
+            restarted.start(train=True, traces="fresh")
+            found.append(counters["aot_autograd"]["autograd_cache_hit"])
+    assert found == hits

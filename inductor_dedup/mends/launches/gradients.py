@@ -1,4 +1,7 @@
-"""Calls the corrections of an ``autograd.Function``'s gradients, in order, as Dynamo traces one."""
+"""Calls the corrections of an ``autograd.Function``'s gradients, in order, as Dynamo traces one.
+
+An export drops every Function's backward pass and cannot break its graph, so most leave it alone.
+"""
 
 from __future__ import annotations
 
@@ -15,21 +18,24 @@ _VARIABLES = "torch._dynamo.variables"
 def attach(context: Context, patches: Patches) -> None:
     def apply(original: Stock, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         """Every call. Dynamo then decides whether it needs a gradient."""
-        if context.enabled():
-            arguments = [*args, *kwargs.values()]
-            transforms.check_function(function.fn_cls, arguments, tx)
-            written_arguments.refresh(arguments)
-        return original(function, tx, args, kwargs)
+        if not context.enabled() or tx.export:
+            return original(function, tx, args, kwargs)
+        arguments = [*args, *kwargs.values()]
+        transforms.check_function(function.fn_cls, arguments, tx)
+        with written_arguments.refreshed(arguments):
+            return original(function, tx, args, kwargs)
 
-    def with_right_results(original: Stock, /, *args: Any) -> Any:
-        result = function_outputs.trace_function(original, *args)
-        non_differentiable.move_marks(result)
+    def with_right_results(original: Stock, function: object, tx: Any, /, *rest: Any) -> Any:
+        result = function_outputs.trace_function(original, function, tx, *rest)
+        non_differentiable.apply_missed_marks(result, tx)
         return result
 
-    def trace(original: Stock, function: object, tx: object, args: Any, kwargs: Any) -> Any:
+    def trace(original: Stock, function: object, tx: Any, args: Any, kwargs: Any) -> Any:
         """A call that needs a gradient."""
         if not context.enabled():
             return original(function, tx, args, kwargs)
+        if tx.export:
+            return function_outputs.trace_function(original, function, tx, args, kwargs)
         inner = functools.partial(with_right_results, original)
         return dirty_inputs.trace_function(inner, function, tx, args, kwargs)
 

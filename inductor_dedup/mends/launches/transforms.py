@@ -31,6 +31,7 @@ _Unsupported = find("torch._dynamo.exc:Unsupported")
 _RestartAnalysis = find("torch._dynamo.exc:RestartAnalysis")
 _active_transforms = find("torch:_C._functorch.get_interpreter_stack")
 _VMAP = find("torch:_C._functorch.TransformType.Vmap")
+_is_batched = find("torch:_C._functorch.is_batchedtensor")
 _forward_mode = find("torch.autograd:forward_ad")
 _differentiate = find("torch._functorch.eager_transforms:_autograd_grad")
 
@@ -57,11 +58,12 @@ def _is_differentiated(arguments: list[Any]) -> bool:
 def _ignored_rules(function: Any, tensors: list[Any]) -> Iterator[str]:
     """The methods of a Function that eager would call, and Dynamo's graph would not."""
     plain = torch.autograd.Function
-    is_mapped = any(each.key() == _VMAP for each in _active_transforms() or ())
-    if is_mapped and function.vmap is not plain.vmap:
+    levels = (level for each in tensors for level in under_transforms(fake_value(each)))
+    if function.vmap is not plain.vmap and any(map(_is_batched, levels)):
         yield "vmap"
     if _forward_mode._current_level >= 0 and function.jvp is not plain.jvp:
         yield "jvp"
+    is_mapped = any(each.key() == _VMAP for each in _active_transforms() or ())
     is_seen = any(each.requires_grad is not False for each in tensors)
     if (is_mapped or not is_seen) and _is_differentiated(tensors):
         yield "backward"

@@ -7,19 +7,29 @@ No release up to torch 2.16 makes this needless.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...support.patching import find
 from ...tracing.launch import fake_value
 
 _Tensor = find("torch._dynamo.variables:TensorVariable")
+_Unsupported = find("torch._dynamo.exc:Unsupported")
 
 
-def refresh(arguments: Iterable[Any]) -> None:
-    """Autograd has followed the write on the fake tensors, so they know."""
-    for each in arguments:
-        if isinstance(each, _Tensor) and not each.requires_grad and fake_value(each).requires_grad:
-            variable = each.realize()
-            variable.requires_grad = True
-            variable.has_grad_fn = fake_value(each).grad_fn is not None
+@contextlib.contextmanager
+def refreshed(arguments: Iterable[Any]) -> Iterator[None]:
+    """Around the Function's call. Autograd has followed the write on the fake tensors."""
+    tensors = (each.realize() for each in arguments if isinstance(each, _Tensor))
+    stale = [each for each in tensors if not each.requires_grad and fake_value(each).requires_grad]
+    for each in stale:
+        each.requires_grad = True
+        each.has_grad_fn = fake_value(each).grad_fn is not None
+    try:
+        yield
+    except AssertionError as error:
+        if not stale:
+            raise
+        # Stock would have traced only the forward pass, and so would not have failed.
+        raise _Unsupported("Dynamo cannot trace this autograd.Function's gradient.") from error

@@ -113,11 +113,11 @@ class OpLaunches:
             log.debug("no key can hold the code behind an op: it %s", why)
             return None
         kernels += map(_fingerprint, python.kernels)
-        others += [*declared, *python.facts]
+        others += python.facts
         if (compile_ := _current_compile()) is not None:
             setattr(compile_, _COVERAGE, _Coverage(frozenset(kernels)))
         # An entry that was made without `hazards` may hold a launch that it leaves to eager.
-        return others and [*kernels, *others, str("hazards" in self._context.active)]
+        return declared + (others and [*kernels, *others, str("hazards" in self._context.active)])
 
     def _launch(
         self, original: Stock, wrapper: TraceableTritonKernelWrapper, /, *args: Any, **kwargs: Any
