@@ -285,3 +285,23 @@ def test_a_change_in_the_result_of_an_op_that_a_formula_calls(program, has_a_fak
             restarted.start(train=True, traces="fresh")
             found.append(counters["aot_autograd"]["autograd_cache_hit"])
     assert found == hits
+
+
+def test_a_change_in_a_rule_for_a_tensor_subclass(program):
+    restarted = program("""
+        from torch.testing._internal.two_tensor import TwoTensor
+        GAIN = 2.0
+
+        @torch.library.custom_op("restarts::ruled", mutates_args=())
+        def op(x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+        op.register_fake(lambda x: torch.empty_like(x))
+        op.register_torch_dispatch(TwoTensor, lambda kind, op, types, args, _: args[0] * GAIN)
+        TWO = TwoTensor(torch.ones(16, device=DEVICE), torch.full((16,), 5.0, device=DEVICE))
+        model = lambda x: op(TWO) * x
+    """)
+    hits = []
+    for edit in ("", "GAIN = 3.0", ""):
+        restarted.start(edit, traces="fresh")
+        hits.append(counters["aot_autograd"]["autograd_cache_hit"])
+    assert hits == [0, 0, 1]

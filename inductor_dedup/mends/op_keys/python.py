@@ -14,11 +14,7 @@ from ...support.dispatch import DEFINITIONS, TORCHS_OPS
 from ...support.inspecting import home_of
 from ...support.origins import is_users
 from ...support.torch_state import state_that_code_may_ask_for
-from ...tracing.graphs import (
-    is_under_a_transform,
-    results_of,
-    triton_op_name,
-)
+from ...tracing.graphs import is_under_a_transform, results_of, triton_op_name
 from ...tracing.reach import Reach, TooLargeError, body_of
 from ...tracing.unseen_reads import hides_python, unseen_reads
 from ...values.identities import digest
