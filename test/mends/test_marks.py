@@ -1,5 +1,7 @@
 """A Function's marks and arguments mean in a graph what they mean in eager mode."""
 
+import collections
+
 import pytest
 import torch
 from cases import STATIC, ramp
@@ -41,6 +43,14 @@ def order(ctx, x):
     return index
 
 
+def handing_on(result):
+    def forward(ctx, x, y):
+        ctx.mark_non_differentiable(y)
+        return 2 * x, result(y)
+
+    return function(forward, lambda ctx, first, second: (2 * first + second, second))
+
+
 def gate(ctx, by, x):
     x.mul_(2)
     ctx.mark_dirty(x)
@@ -52,6 +62,9 @@ MaskBetween = with_a_mask(lambda result, mask: (None, mask, result))
 MaskAfterABreak = with_a_mask(lambda *both: torch._dynamo.graph_break() or both)
 MaskBeforeAnIndex = with_a_mask(lambda result, mask: (result, None, mask, mask.long()))
 Ordering = function(order, lambda ctx, _: None)
+MarkedInput = handing_on(lambda y: y)
+UnmarkedView = handing_on(lambda y: y.view(8))
+Named = with_a_mask(collections.namedtuple("Results", "result mask"))
 Counting = function(count, lambda ctx, upstream, _: (2 * upstream, None))
 Adding = function(add_into, lambda ctx, upstream: (upstream, upstream))
 Gating = function(gate, lambda ctx, upstream: (None, 5 * upstream))
@@ -93,6 +106,9 @@ ONE_GRAPH = {
     "an earlier view": through_an_earlier_view,
     "a detached alias": beside_its_detached_self,
     "a counter": lambda x, counter: Counting.apply(x, counter)[0],
+    "a mask in a named tuple": lambda x, _: product(Named.apply(x)),
+    "a marked input": lambda x, _: product(MarkedInput.apply(x, 3 * x)),
+    "a view of a marked input": lambda x, _: product(UnmarkedView.apply(x, 3 * x)),
     "a mask after a None": lambda x, _: product(MaskLast.apply(x)),
     "a question to that mask": lambda x, _: x * (2 + MaskLast.apply(x)[2].requires_grad),
     "a mask before an index": lambda x, _: product(MaskBeforeAnIndex.apply(x)[:3]),
@@ -113,6 +129,8 @@ def outcome(program, device):
 
 @pytest.mark.parametrize("name", ONE_GRAPH | BROKEN)
 def test_the_gradient_is_eagers(name, device, installed):
+    if "named tuple" in name and TORCH < (2, 10):
+        pytest.skip("Dynamo raises, as in stock")
     program = (ONE_GRAPH | BROKEN)[name]
     compiled = torch.compile(program, backend="aot_eager", fullgraph=name in ONE_GRAPH)
     torch.testing.assert_close(outcome(compiled, device), outcome(program, device))
@@ -137,6 +155,7 @@ def test_under_fullgraph_the_error_names_the_cause(name, since, cause, device, i
     [
         ("padding", (2, 9)),
         ("a mask, and a break", (2, 9)),
+        ("a marked input", (2, 11)),
         ("a mask after a None", (2, 11)),
         ("a mask before the result", (2, 11)),
     ],

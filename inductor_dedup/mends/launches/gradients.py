@@ -25,22 +25,18 @@ def attach(context: Context, patches: Patches) -> None:
         with written_arguments.refreshed(arguments):
             return original(function, tx, args, kwargs)
 
-    def with_right_results(original: Stock, function: object, tx: Any, /, *rest: Any) -> Any:
-        result = function_outputs.trace_function(original, function, tx, *rest)
-        non_differentiable.apply_missed_marks(result, tx)
-        return result
-
     def trace(original: Stock, function: object, tx: Any, args: Any, kwargs: Any) -> Any:
         """A call that needs a gradient."""
         if not context.enabled():
             return original(function, tx, args, kwargs)
+        inner = functools.partial(function_outputs.trace_function, original)
         if tx.export:
-            return function_outputs.trace_function(original, function, tx, args, kwargs)
-        inner = functools.partial(with_right_results, original)
+            return inner(function, tx, args, kwargs)
+        inner = functools.partial(non_differentiable.trace_function, inner)
         return dirty_inputs.trace_function(inner, function, tx, args, kwargs)
 
     transforms.watch_derivatives(context, patches)
-    non_differentiable.keep_marks_after_breaks(context, patches)
+    non_differentiable.watch_marks(context, patches)
     dirty_inputs.watch_marks(patches)
     function_outputs.hide_no_aliases(context, patches)
     parameters = "self", "tx", "args", "kwargs"

@@ -3,17 +3,21 @@
 - After a graph break in a Function, Dynamo compiles the rest of its ``forward`` and drops the mark.
 - From torch 2.11, the graph's node has only a Function's tensors as results. Dynamo still counts a
   mark's place among all that it returns, so after a None or a number it lands on a later tensor.
+- From torch 2.11, an input that is returned is replaced by a view of it, which has no mark.
 
 No release up to torch 2.16 makes this needless.
 """
 
 from __future__ import annotations
 
+import contextvars
 import operator
 from typing import TYPE_CHECKING, Any
 
 from ...context import Context
 from ...support.patching import Patches, Stock, find
+from ...support.scoping import scoped
+from ...tracing.launch import fake_value
 
 if TYPE_CHECKING:
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -24,19 +28,32 @@ _Sequence = find("torch._dynamo.variables:BaseListVariable")
 _Unsupported = find("torch._dynamo.exc:Unsupported")
 _MARKS = "non_differentiable_idx"
 
+# While a Function is traced for its gradient: the fake tensors that it has marked.
+_marked: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("marked")
+
 
 def _could_have_a_gradient(variable: Any) -> bool:
     return bool(variable.dtype.is_floating_point or variable.dtype.is_complex)
 
 
-def apply_missed_marks(result: Any, tx: InstructionTranslator) -> None:
+def _is_a_marked_input(call: Any, place: int, tx: InstructionTranslator) -> bool:
+    """Whether that result of a Function's node is the view that stands for one."""
+    results, _ = tx.output.nn_modules[call.args[0].target].graph.output_node().args[0]
+    view = results[place]
+    if view.target != "view_as" or view.args[0] is not view.args[1]:
+        return False
+    return any(view.args[0].meta.get("example_value") is each for each in _marked.get())
+
+
+def _apply_missed_marks(result: Any, tx: InstructionTranslator) -> None:
     """``result`` is the variable for what a Function has just returned."""
     items = result.items if isinstance(result, _Sequence) else []
     nodes = {at: each.as_proxy().node for at, each in enumerate(items) if isinstance(each, _Tensor)}
     picks = {at: node.args for at, node in nodes.items() if node.target is operator.getitem}
     for at, (call, place) in picks.items():
         marks = call.kwargs.get(_MARKS, ())
-        if (at in marks) == (place in marks) or not _could_have_a_gradient(items[at]):
+        is_meant = at in marks or (bool(_marked.get()) and _is_a_marked_input(call, place, tx))
+        if is_meant == (place in marks) or not _could_have_a_gradient(items[at]):
             continue
         if place in marks:
             raise _Unsupported(  # Dynamo has already taken this result for one with no gradient
@@ -48,15 +65,25 @@ def apply_missed_marks(result: Any, tx: InstructionTranslator) -> None:
         marked.requires_grad = marked.has_grad_fn = False
 
 
-def keep_marks_after_breaks(context: Context, patches: Patches) -> None:
+def trace_function(original: Stock, function: object, tx: Any, /, *rest: Any) -> Any:
+    """Around Dynamo's trace of a Function."""
+    with scoped(_marked, []):
+        result = original(function, tx, *rest)
+        _apply_missed_marks(result, tx)
+    return result
+
+
+def watch_marks(context: Context, patches: Patches) -> None:
     """Only the ``ctx`` of a Function that is really running has a source.
 
     Autograd finds the mark in an attribute of it, and Dynamo does replay a write to one.
     """
 
     def call(original: Stock, ctx: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name == "mark_non_differentiable" and ctx.source and context.enabled():
-            tx.output.side_effects.store_attr(ctx, "non_differentiable", _Tuple(list(args)))
+        if name == "mark_non_differentiable" and context.enabled():
+            if ctx.source:
+                tx.output.side_effects.store_attr(ctx, "non_differentiable", _Tuple(list(args)))
+            _marked.get([]).extend(fake_value(each) for each in args if isinstance(each, _Tensor))
         return original(ctx, tx, name, args, kwargs)
 
     path = "torch._dynamo.variables.misc:AutogradFunctionContextVariable.call_method"
