@@ -6,6 +6,11 @@ from typing import Any
 
 import torch
 
+from .patching import find
+
+_is_transformed = find("torch:_C._functorch.is_functorch_wrapped_tensor")
+_unwrapped = find("torch:_C._functorch.get_unwrapped")
+
 
 def certainly(condition: Any) -> bool:
     """True only if it holds for all sizes, so that asking adds no guard."""
@@ -52,8 +57,8 @@ def memory_of(tensor: torch.Tensor) -> torch.Tensor:
 def under_transforms(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The tensor as each ``torch.func`` transform sees it, innermost first, and then bare."""
     levels = [tensor]
-    while torch._C._functorch.is_functorch_wrapped_tensor(levels[-1]):
-        levels.append(torch._C._functorch.get_unwrapped(levels[-1]))
+    while _is_transformed(levels[-1]):
+        levels.append(_unwrapped(levels[-1]))
     return levels
 
 

@@ -15,7 +15,7 @@ from ..caches.aot_key import refusals
 from ..support.dispatch import DEFINITIONS, TORCHS_OPS
 from ..support.inspecting import PLAIN, home_of
 from ..support.origins import is_users
-from ..tracing.graphs import triton_op_name
+from ..tracing.graphs import schema_and_tags, triton_op_name
 from ..tracing.members import METHODS
 from ..tracing.reach import Reach, TooLargeError
 from ..tracing.unseen_reads import unseen_reads
@@ -44,7 +44,7 @@ def _describe(title: str, roots: list[Any], portraits: Portraits) -> object:
     ops = [_definition_of(op)._opoverload for op in reach.ops if not op.startswith(TORCHS_OPS)]
     for reason in unseen_reads(reach):
         raise CannotKeepError(f"the code of {title} {reason}")
-    schemas = [(str(op._schema), sorted(map(str, op.tags))) for op in ops]
+    schemas = list(map(schema_and_tags, ops))
     values = [
         portraits.of(value, Look.SURFACE if isinstance(value, types.ModuleType) else Look.WHOLE)
         for value in reach.values

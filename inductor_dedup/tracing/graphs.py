@@ -129,6 +129,11 @@ def fake_function(op: str) -> Any:
     return kernel and kernel.func
 
 
+def schema_and_tags(op: Any) -> tuple[str, list[str]]:
+    """How an overload was declared, for a cache key."""
+    return str(op._schema), sorted(map(str, op.tags))
+
+
 def overloads_of(op: Any) -> list[str]:
     """The qualified name of an op, or of each overload in its packet."""
     overloads = [getattr(op, name) for name in op.overloads()] if hasattr(op, "overloads") else [op]

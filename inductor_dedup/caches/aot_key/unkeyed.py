@@ -12,7 +12,7 @@ from ...support.dispatch import OPS, TORCHS_OPS
 from ...support.patching import find
 from ...support.tensors import storage_of
 from ...support.torch_state import state_that_chooses_ops
-from ...tracing.graphs import described_results, nodes_of, op_definition
+from ...tracing.graphs import described_results, nodes_of, op_definition, schema_and_tags
 from ...values.identities import digest
 from ..key_parts import key_of
 
@@ -69,7 +69,7 @@ def _place_in_autograd(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _custom_op(node: Node) -> tuple[Any, ...]:
     """All that AOTAutograd learns of an op that it does not open: its schema and its results."""
     op = op_definition(node.target)._opoverload
-    return str(op._schema), sorted(map(str, op.tags)), node.is_impure(), described_results(node)
+    return *schema_and_tags(op), node.is_impure(), described_results(node)
 
 
 def key(gm: GraphModule, inputs: Sequence[Any], config: AOTConfig) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from torch.fx import Node
 
 from ...support.dispatch import DEFINITIONS, OPS, TORCHS_OPS, op_named
-from ...tracing.graphs import described_results, overloads_of
+from ...tracing.graphs import described_results, overloads_of, schema_and_tags
 
 
 def custom_ops_at(node: Node) -> list[str]:
@@ -23,10 +23,9 @@ def custom_ops_at(node: Node) -> list[str]:
 
 def declaration(name: str) -> object:
     """An op's defaults, its tags and how autocast treats it."""
-    op = op_named(name)
     fields = vars(DEFINITIONS[name]) if name in DEFINITIONS else {}
     casts = [value for field, value in fields.items() if field.startswith("_autocast")]
-    return str(op._schema), sorted(map(str, op.tags)), casts
+    return *schema_and_tags(op_named(name)), casts
 
 
 def declarations_in(nodes: Iterable[Node]) -> list[Any]:
