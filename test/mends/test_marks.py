@@ -64,6 +64,7 @@ MaskBeforeAnIndex = with_a_mask(lambda result, mask: (result, None, mask, mask.l
 Ordering = function(order, lambda ctx, _: None)
 MarkedInput = handing_on(lambda y: y)
 UnmarkedView = handing_on(lambda y: y.view(8))
+UnmarkedTwin = handing_on(lambda y: y.view_as(y))
 Named = with_a_mask(collections.namedtuple("Results", "result mask"))
 Counting = function(count, lambda ctx, upstream, _: (2 * upstream, None))
 Adding = function(add_into, lambda ctx, upstream: (upstream, upstream))
@@ -109,6 +110,7 @@ ONE_GRAPH = {
     "a mask in a named tuple": lambda x, _: product(Named.apply(x)),
     "a marked input": lambda x, _: product(MarkedInput.apply(x, 3 * x)),
     "a view of a marked input": lambda x, _: product(UnmarkedView.apply(x, 3 * x)),
+    "the view that torch would make": lambda x, _: product(UnmarkedTwin.apply(x, 3 * x)),
     "a mask after a None": lambda x, _: product(MaskLast.apply(x)),
     "a question to that mask": lambda x, _: x * (2 + MaskLast.apply(x)[2].requires_grad),
     "a mask before an index": lambda x, _: product(MaskBeforeAnIndex.apply(x)[:3]),

@@ -27,6 +27,7 @@ _Tensor = find("torch._dynamo.variables:TensorVariable")
 _Sequence = find("torch._dynamo.variables:BaseListVariable")
 _Unsupported = find("torch._dynamo.exc:Unsupported")
 _MARKS = "non_differentiable_idx"
+_HELPER = find("torch._functorch.autograd_function:__file__")  # Dynamo traces `forward` through it
 
 # While a Function is traced for its gradient: the fake tensors that it has marked.
 _marked: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("marked")
@@ -36,11 +37,18 @@ def _could_have_a_gradient(variable: Any) -> bool:
     return bool(variable.dtype.is_floating_point or variable.dtype.is_complex)
 
 
+def _stands_for_an_input(node: Any) -> bool:
+    """Whether torch's helper made this view. One that ``forward`` made is a tensor of its own."""
+    _, is_in_helper, rest = (node.stack_trace or "").rpartition(_HELPER)
+    helpers_line = "".join(rest.splitlines()[1:2])
+    return bool(is_in_helper) and node.target == "view_as" and ".view_as(" in helpers_line
+
+
 def _is_a_marked_input(call: Any, place: int, tx: InstructionTranslator) -> bool:
     """Whether that result of a Function's node is the view that stands for one."""
     results, _ = tx.output.nn_modules[call.args[0].target].graph.output_node().args[0]
     view = results[place]
-    if view.target != "view_as" or view.args[0] is not view.args[1]:
+    if not _stands_for_an_input(view):
         return False
     return any(view.args[0].meta.get("example_value") is each for each in _marked.get())
 
