@@ -23,7 +23,7 @@ import inductor_dedup
 from inductor_dedup import testing
 
 WARM_ROUNDS = 2  # CUDA graphs are recorded in a shape's second step, and replayed from its third
-TIMED_ROUNDS = 5
+TIMED_ROUNDS = 10
 
 
 def _cubins() -> int:

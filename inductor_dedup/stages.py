@@ -49,6 +49,7 @@ TABLE = (  # in the order of attaching
     Stage("shapes", "backports.shapes:attach", _TRACED),
     Stage("diagnostics", "backports.diagnostics:attach"),
     Stage("stack", "support.stack:attach", ("frame_hook",)),
+    Stage("garbage", "wiring:collect_seldom", moment=Moment.TRITON),
     Stage("aot_key", "caches.aot_key:attach"),
     Stage("decompose", "tracing.decompose:attach"),
     Stage("analyse", "tracing.analyse:AnalysisMemo", ("text_hook", "analysis_hook")),

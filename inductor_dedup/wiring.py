@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .context import Context
+from .support.garbage import FewerCollections
 from .support.patching import Patches, Wrapper, find_function
 
 if TYPE_CHECKING:  # a stage is imported only when it is attached
@@ -64,3 +65,8 @@ class Wiring(Context):
 def draw_spans(context: Context, patches: Patches) -> None:
     """Have our work show in torch's compile trace. That is Dynamo's, so it waits for Dynamo."""
     context.observer.make_span = find_function("torch._dynamo.utils:chromium_event_timed")
+
+
+def collect_seldom(context: Context, patches: Patches) -> None:
+    """The ``garbage`` stage. It acts in whatever the report counts as part of the cold start."""
+    context.observer.around_parts = FewerCollections()

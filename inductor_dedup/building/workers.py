@@ -51,15 +51,11 @@ def worker_count(settings: Settings) -> int:
 
 
 def environment() -> dict[str, str]:
-    """The variables for a worker: this process's, as they are now, without any GPU."""
-    return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-
-
-def _starting_environment() -> dict[str, str]:
-    """Adds what a worker's libraries read only as they load."""
+    """The variables for a worker and its ``ptxas``: this process's as they are now, but no GPU."""
     tunables = filter(None, (_MALLOC, os.environ.get("GLIBC_TUNABLES")))  # the last wins
     return {
-        **environment(),
+        **os.environ,
+        "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
         "GLIBC_TUNABLES": ":".join(tunables),
@@ -85,7 +81,7 @@ def _started_worker(niceness: int) -> Iterator[socket.socket]:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env=_starting_environment(),
+                env=environment(),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the program
             )

@@ -58,6 +58,7 @@ class Observer:
         self._published = ledger.changes
         self.progress = Progress(enabled=settings.progress)
         self.make_span: Callable[[str], AbstractContextManager[object]] = contextlib.nullcontext
+        self.around_parts: AbstractContextManager[object] = contextlib.nullcontext()
         self._trace: Callable[..., None] | None = None
         with self._catch_faults():
             self._trace = find_function("torch._logging:trace_structured")
@@ -70,7 +71,10 @@ class Observer:
     def part(self, part: str, kernel: tuple[Source, bool] | None = None) -> Iterator[None]:
         """Around one part of the cold start. Under ``run``, the report is saved after each."""
         try:
-            with self._ledger.part(part, kernel) if self._enabled() else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                if self._enabled():
+                    stack.enter_context(self._ledger.part(part, kernel))
+                    stack.enter_context(self.around_parts)
                 yield
         finally:
             if jobs.FOLDER_VARIABLE in os.environ and not self._ledger.cold_start.is_running:
