@@ -82,9 +82,10 @@ def _compiled(result: Any, recording: Recording, asked: Questioning, loaded: set
     bytecode.check_constants(code, asked.reader.portraits)
     if bytecode.CompiledGraph() not in installed.values():
         return Compiled(code, installed, recording.guards, None)
-    if obstacle := recording.graphs[-1].obstacle:
+    graph = recording.graphs[-1]
+    if obstacle := graph.obstacle:
         raise CannotKeepError(obstacle)
-    return Compiled(code, installed, recording.guards, recording.graphs[-1].keys[0])
+    return Compiled(code, installed, recording.guards, graph.keys[0], graph.identities)
 
 
 def keep(

@@ -57,6 +57,24 @@ def gate(ctx, by, x):
     return x
 
 
+def marking_twice(ctx, x, y):
+    mask = x + 1
+    ctx.mark_non_differentiable(y)
+    ctx.mark_non_differentiable(mask)  # in its place
+    return 2 * x, y, mask
+
+
+def with_an_alias(is_marked):
+    def forward(ctx, x):
+        alias = x.mul_(2).detach()
+        ctx.mark_dirty(x)
+        if is_marked:
+            ctx.mark_non_differentiable(alias)
+        return x, alias
+
+    return function(forward, lambda ctx, first, second: 5 * first + (0 if is_marked else second))
+
+
 MaskLast = with_a_mask(lambda result, mask: (result, None, mask))
 MaskBetween = with_a_mask(lambda result, mask: (None, mask, result))
 MaskAfterABreak = with_a_mask(lambda *both: torch._dynamo.graph_break() or both)
@@ -74,6 +92,14 @@ Product = function(
     lambda ctx, a, b: a * b,
     lambda ctx, upstream: tuple(upstream if needs else None for needs in ctx.needs_input_grad),
 )
+MarkingTwice = function(marking_twice, lambda ctx, first, second, _: (2 * first, second))
+AroundAMark = function(
+    lambda ctx, x, y: (MarkedInput.apply(x, y)[0], y), lambda ctx, first, second: (first, second)
+)
+DirtyInBackward = function(lambda ctx, x: x.view_as(x), lambda ctx, g: Gating.apply(None, g))
+DirtyAndAlias, DirtyAndMarkedAlias = with_an_alias(False), with_an_alias(True)
+Weighted = function(lambda ctx, a, b: a + b, lambda ctx, upstream: (2 * upstream, 5 * upstream))
+OnlyTheLast = function(lambda ctx, a, b: a + b, lambda ctx, upstream: (None, 5 * upstream))
 
 
 def padded(x, write=lambda view, x: view.copy_(x)):
@@ -111,12 +137,21 @@ ONE_GRAPH = {
     "a marked input": lambda x, _: product(MarkedInput.apply(x, 3 * x)),
     "a view of a marked input": lambda x, _: product(UnmarkedView.apply(x, 3 * x)),
     "the view that torch would make": lambda x, _: product(UnmarkedTwin.apply(x, 3 * x)),
+    "a mark that a later one replaces": lambda x, _: product(MarkingTwice.apply(x, 3 * x)[:2]),
+    "the mark of an inner Function": lambda x, _: product(AroundAMark.apply(x, 3 * x)),
+    "a marked alias of a dirty tensor": lambda x, _: DirtyAndMarkedAlias.apply(y := x.sin())[1] * y,
+    "a tensor and its view": lambda x, _: Weighted.apply(x, x.view_as(x)),
     "a mask after a None": lambda x, _: product(MaskLast.apply(x)),
     "a question to that mask": lambda x, _: x * (2 + MaskLast.apply(x)[2].requires_grad),
     "a mask before an index": lambda x, _: product(MaskBeforeAnIndex.apply(x)[:3]),
 }
 BROKEN = {  # at least on some releases
     "padding, and only an index": lambda x, _: padded(x)[Ordering.apply(padded(x))],
+    "a dirty gradient": lambda x, _: 3 * DirtyInBackward.apply(y := x.sin()) + y * x,
+    "one tensor twice": lambda x, _: Weighted.apply(x, x),
+    "one padded tensor twice": lambda x, _: Weighted.apply(*[padded(x)] * 2),
+    "one tensor twice, with one gradient": lambda x, _: OnlyTheLast.apply(x, x),
+    "an alias of a dirty tensor": lambda x, _: product(DirtyAndAlias.apply(x.sin())),
     "a mask, and a break": lambda x, _: product(MaskAfterABreak.apply(x)),
     "a counter with a history": lambda x, _: Counting.apply(x, state := 3 * x)[0] * state,
     "a mask before the result": lambda x, _: product(MaskBetween.apply(x)),
@@ -150,6 +185,50 @@ def test_under_fullgraph_the_error_names_the_cause(name, since, cause, device, i
         pytest.skip("this release is right")
     with pytest.raises(torch._dynamo.exc.Unsupported, match=cause):
         outcome(torch.compile(BROKEN[name], **STATIC), device)
+
+
+@pytest.mark.skipif(not (2, 11) <= TORCH < (2, 13), reason="no gradient is lost")
+def test_one_tensor_twice_is_refused_only_if_a_gradient_would_be_lost(device, installed):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="given one tensor twice"):
+        outcome(torch.compile(BROKEN["one tensor twice"], **STATIC), device)
+    right = BROKEN["one tensor twice, with one gradient"]
+    compiled = torch.compile(right, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(outcome(compiled, device), outcome(right, device))
+
+
+TWINS = {
+    "detached": lambda y: y.detach(),
+    "a view": lambda y: y.view(8),
+    "times one": lambda y: y * 1,
+    "the same": lambda y: y.contiguous(),
+}
+
+
+def with_a_twin(twin, is_marked):
+    def forward(ctx, x):
+        torch._dynamo.graph_break()
+        y = 2 * x
+        other = twin(y)
+        if is_marked:
+            ctx.mark_non_differentiable(other)
+        return y, other
+
+    Twins = function(forward, lambda ctx, first, second: 2 * first + 7 * second)
+    return lambda x, _: Twins.apply(x)[0] * x
+
+
+@pytest.mark.parametrize("is_marked", [False, True])
+@pytest.mark.parametrize("twin", TWINS)
+def test_results_after_a_break_are_one_object_only_as_in_eager(twin, is_marked, device, installed):
+    program = with_a_twin(TWINS[twin], is_marked)
+    torch.testing.assert_close(outcome(torch.compile(program), device), outcome(program, device))
+
+
+def test_switched_off_they_are_one_object(device):
+    inductor_dedup.install(disable="launches")
+    program = with_a_twin(TWINS["detached"], False)
+    got, wanted = (outcome(each, device)[-1][0] for each in (torch.compile(program), program))
+    assert not torch.allclose(got, wanted)
 
 
 @pytest.mark.parametrize(

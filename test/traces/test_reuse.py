@@ -206,6 +206,25 @@ def test_a_function_still_runs_as_written(program):
     assert second.reasons("uncompiled") == first.reasons("uncompiled")
 
 
+def test_a_functions_results_stay_apart(program):
+    restarted = program("""
+        class Twins(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                torch._dynamo.graph_break()
+                y = 2 * x
+                return y, y.detach()
+
+            @staticmethod
+            def backward(ctx, first, second):
+                return 2 * first
+
+        model = lambda x: Twins.apply(x)[0] * x
+    """)
+    first = restarted.start(train=True)
+    assert restarted.start(train=True).counts == (0, first.total("compiles"))
+
+
 def test_a_graph_that_is_traced_after_a_reused_one_has_its_own_cache_key(program, device):
     """On torch 2.11, only a launch's place in torch's table keeps these two graphs apart."""
     restarted = program("model = lambda x: launch(scale, (x @ x).float().flatten(), 1.0)")

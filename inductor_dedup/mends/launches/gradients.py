@@ -5,12 +5,20 @@ An export drops every Function's backward pass and cannot break its graph, so mo
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from ...context import Context
 from ...support.patching import Patches, Stock
-from . import dirty_inputs, function_outputs, non_differentiable, transforms, written_arguments
+from ...tracing import twins
+from . import (
+    dirty_inputs,
+    function_outputs,
+    marks,
+    non_differentiable,
+    repeated_arguments,
+    transforms,
+    written_arguments,
+)
 
 _VARIABLES = "torch._dynamo.variables"
 
@@ -29,17 +37,30 @@ def attach(context: Context, patches: Patches) -> None:
         """A call that needs a gradient."""
         if not context.enabled():
             return original(function, tx, args, kwargs)
-        inner = functools.partial(function_outputs.trace_function, original)
         if tx.export:
-            return inner(function, tx, args, kwargs)
-        inner = functools.partial(non_differentiable.trace_function, inner)
-        return dirty_inputs.trace_function(inner, function, tx, args, kwargs)
+            return function_outputs.trace_function(original, function, tx, args, kwargs)
+        had_history = dirty_inputs.with_history(args)
+        with marks.collected() as marked:
+            result = function_outputs.trace_function(original, function, tx, args, kwargs)
+        non_differentiable.apply_missed_marks(result, marked, tx)
+        return dirty_inputs.corrected(result, args, had_history, marked, tx)
+
+    def call_backend(original: Stock, output: Any, gm: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Every graph. An export or a package has to get what the backend made."""
+        identities = []
+        if context.enabled() and not output.export and output.package is None:
+            with context.faults.catching("launches"):
+                identities = twins.identities_of(gm)
+        return twins.kept_apart(original(output, gm, *args, **kwargs), identities)
 
     transforms.watch_derivatives(context, patches)
-    non_differentiable.watch_marks(context, patches)
-    dirty_inputs.watch_marks(patches)
+    non_differentiable.replay_marks(context, patches)
+    marks.watch(patches)
+    repeated_arguments.refuse_lost_gradients(context, patches)
     function_outputs.hide_no_aliases(context, patches)
     parameters = "self", "tx", "args", "kwargs"
     patches.wrap(f"{_VARIABLES}.misc:AutogradFunctionVariable.call_apply", apply, *parameters)
     path = f"{_VARIABLES}.higher_order_ops:AutogradFunctionApplyVariable.call_function"
     patches.wrap(path, trace, *parameters)
+    path = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"
+    patches.wrap(path, call_backend, "self", "gm")

@@ -10,14 +10,12 @@ No release up to torch 2.16 makes this needless.
 
 from __future__ import annotations
 
-import contextvars
 import operator
 from typing import TYPE_CHECKING, Any
 
 from ...context import Context
 from ...support.patching import Patches, Stock, find
-from ...support.scoping import scoped
-from ...tracing.launch import fake_value
+from .marks import CTX, Marks
 
 if TYPE_CHECKING:
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -28,9 +26,6 @@ _Sequence = find("torch._dynamo.variables:BaseListVariable")
 _Unsupported = find("torch._dynamo.exc:Unsupported")
 _MARKS = "non_differentiable_idx"
 _HELPER = find("torch._functorch.autograd_function:__file__")  # Dynamo traces `forward` through it
-
-# While a Function is traced for its gradient: the fake tensors that it has marked.
-_marked: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("marked")
 
 
 def _could_have_a_gradient(variable: Any) -> bool:
@@ -44,26 +39,28 @@ def _stands_for_an_input(node: Any) -> bool:
     return bool(is_in_helper) and node.target == "view_as" and ".view_as(" in helpers_line
 
 
-def _is_a_marked_input(call: Any, place: int, tx: InstructionTranslator) -> bool:
+def _is_a_marked_input(call: Any, place: int, marks: Marks, tx: InstructionTranslator) -> bool:
     """Whether that result of a Function's node is the view that stands for one."""
+    if not marks.ctx.non_differentiable:
+        return False
     results, _ = tx.output.nn_modules[call.args[0].target].graph.output_node().args[0]
     view = results[place]
-    if not _stands_for_an_input(view):
-        return False
-    return any(view.args[0].meta.get("example_value") is each for each in _marked.get())
+    return _stands_for_an_input(view) and marks.is_non_differentiable(
+        view.args[0].meta.get("example_value")
+    )
 
 
-def _apply_missed_marks(result: Any, tx: InstructionTranslator) -> None:
+def apply_missed_marks(result: Any, marks: Marks, tx: InstructionTranslator) -> None:
     """``result`` is the variable for what a Function has just returned."""
     items = result.items if isinstance(result, _Sequence) else []
     nodes = {at: each.as_proxy().node for at, each in enumerate(items) if isinstance(each, _Tensor)}
     picks = {at: node.args for at, node in nodes.items() if node.target is operator.getitem}
     for at, (call, place) in picks.items():
-        marks = call.kwargs.get(_MARKS, ())
-        is_meant = at in marks or (bool(_marked.get()) and _is_a_marked_input(call, place, tx))
-        if is_meant == (place in marks) or not _could_have_a_gradient(items[at]):
+        places = call.kwargs.get(_MARKS, ())
+        is_meant = at in places or _is_a_marked_input(call, place, marks, tx)
+        if is_meant == (place in places) or not _could_have_a_gradient(items[at]):
             continue
-        if place in marks:
+        if place in places:
             raise _Unsupported(  # Dynamo has already taken this result for one with no gradient
                 "inductor_dedup cannot compile this autograd.Function, because its mark would act "
                 "on the wrong result. Have it return its tensors before its other values."
@@ -73,26 +70,15 @@ def _apply_missed_marks(result: Any, tx: InstructionTranslator) -> None:
         marked.requires_grad = marked.has_grad_fn = False
 
 
-def trace_function(original: Stock, function: object, tx: Any, /, *rest: Any) -> Any:
-    """Around Dynamo's trace of a Function."""
-    with scoped(_marked, []):
-        result = original(function, tx, *rest)
-        _apply_missed_marks(result, tx)
-    return result
-
-
-def watch_marks(context: Context, patches: Patches) -> None:
+def replay_marks(context: Context, patches: Patches) -> None:
     """Only the ``ctx`` of a Function that is really running has a source.
 
     Autograd finds the mark in an attribute of it, and Dynamo does replay a write to one.
     """
 
     def call(original: Stock, ctx: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name == "mark_non_differentiable" and context.enabled():
-            if ctx.source:
-                tx.output.side_effects.store_attr(ctx, "non_differentiable", _Tuple(list(args)))
-            _marked.get([]).extend(fake_value(each) for each in args if isinstance(each, _Tensor))
+        if name == "mark_non_differentiable" and ctx.source and context.enabled():
+            tx.output.side_effects.store_attr(ctx, "non_differentiable", _Tuple(list(args)))
         return original(ctx, tx, name, args, kwargs)
 
-    path = "torch._dynamo.variables.misc:AutogradFunctionContextVariable.call_method"
-    patches.wrap(path, call, "self", "tx", "name", "args", "kwargs")
+    patches.wrap(f"{CTX}.call_method", call, "self", "tx", "name", "args", "kwargs")

@@ -32,4 +32,7 @@ def refreshed(arguments: Iterable[Any]) -> Iterator[None]:
         if not stale:
             raise
         # Stock would have traced only the forward pass, and so would not have failed.
-        raise _Unsupported("Dynamo cannot trace this autograd.Function's gradient.") from error
+        raise _Unsupported(
+            "Dynamo cannot trace this autograd.Function's gradient. "
+            "If it needs none, pass its arguments detached."
+        ) from error
