@@ -5,11 +5,12 @@ It also keeps the gradients of ``autograd.Function``s, which launches are usuall
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...context import Context
-from ...support.patching import Patches
+from ...support.patching import Patches, Wrapper
 from ...tracing.launch import TracedLaunch
 from ..compiler_options import with_constant_options
 from . import constant_objects, gradients, pruned_twice
@@ -17,8 +18,14 @@ from .constexpr_objects import unwrapped
 from .defaults import with_defaults
 
 
-def attach(context: Context, patches: Patches) -> Callable[..., tuple[Any, Any]]:
-    """Returns what the launch hook passes each launch's arguments through."""
+class Launches(NamedTuple):
+    """What the hooks call."""
+
+    arguments: Callable[[TracedLaunch], tuple[Any, Any]]  # those to trace a launch with
+    call_backend: Wrapper
+
+
+def attach(context: Context, patches: Patches) -> Launches:
     pruned_twice.reuse_tracked_configs(context, patches)
     constant_objects.accept_as_constants(context, patches)
     gradients.attach(context, patches)
@@ -32,4 +39,4 @@ def attach(context: Context, patches: Patches) -> Callable[..., tuple[Any, Any]]
             return unwrapped(launch.kernel, launch.args, complete, launch.tx)
         return launch.args, launch.kwargs
 
-    return arguments
+    return Launches(arguments, functools.partial(gradients.call_backend, context))

@@ -45,14 +45,6 @@ def attach(context: Context, patches: Patches) -> None:
         non_differentiable.apply_missed_marks(result, marked, tx)
         return dirty_inputs.corrected(result, args, had_history, marked, tx)
 
-    def call_backend(original: Stock, output: Any, gm: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Every graph. An export or a package has to get what the backend made."""
-        identities = []
-        if context.enabled() and not output.export and output.package is None:
-            with context.faults.catching("launches"):
-                identities = twins.identities_of(gm)
-        return twins.kept_apart(original(output, gm, *args, **kwargs), identities)
-
     transforms.watch_derivatives(context, patches)
     non_differentiable.replay_marks(context, patches)
     marks.watch(patches)
@@ -62,5 +54,14 @@ def attach(context: Context, patches: Patches) -> None:
     patches.wrap(f"{_VARIABLES}.misc:AutogradFunctionVariable.call_apply", apply, *parameters)
     path = f"{_VARIABLES}.higher_order_ops:AutogradFunctionApplyVariable.call_function"
     patches.wrap(path, trace, *parameters)
-    path = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"
-    patches.wrap(path, call_backend, "self", "gm")
+
+
+def call_backend(
+    context: Context, original: Stock, output: Any, gm: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Around each graph's compile. An export or a package has to get what the backend made."""
+    identities = []
+    if context.enabled() and not output.export and output.package is None:
+        with context.faults.catching("launches"):
+            identities = twins.identities_of(gm)
+    return twins.kept_apart(original(output, gm, *args, **kwargs), identities)

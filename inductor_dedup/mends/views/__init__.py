@@ -14,14 +14,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 from ...context import Context
-from ...support.patching import Patches
+from ...support.patching import Patches, Wrapper
 from . import bases, compiles, copies, dead_code, donations, eager, frames, inputs, launches, roots
 
 
-def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextManager[None]]:
-    """Returns the ``with`` block to put around Inductor's compile of a graph."""
+class Views(NamedTuple):
+    """What the hooks call."""
+
+    for_inductor: Callable[[], AbstractContextManager[None]]  # around its compile of a graph
+    call_backend: Wrapper
+
+
+def attach(context: Context, patches: Patches) -> Views:
     inputs.check_inputs(context, patches)
     roots.track(context, patches)
     bases.write_through_bases(context, patches)
@@ -30,5 +37,4 @@ def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextMa
     dead_code.keep_launches(context, patches)
     donations.spare_written_inputs(patches)
     eager.rescue_backward_graphs(context, patches)
-    frames.guard_or_leave_to_eager(context, patches)
-    return compiles.for_inductor
+    return Views(compiles.for_inductor, frames.guard_or_leave_to_eager(context))
