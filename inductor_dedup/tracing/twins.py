@@ -15,21 +15,31 @@ import torch
 from torch.fx import GraphModule
 
 from ..support.patching import find
+from ..support.tensors import storage_if_any
 
 _is_forward_mode_on = find("torch:_C._is_fwd_grad_enabled")
 
 
-def _is_inside_a_function() -> bool:
-    """Autograd turns forward mode off for a Function's ``forward``. So does inference mode."""
-    return not _is_forward_mode_on() and not torch.is_inference_mode_enabled()
+def _has_aliases(values: Sequence[Any]) -> bool:
+    """Whether two of these fake tensors are other objects for the very same elements."""
+    tensors = {id(each): each for each in values if storage_if_any(each) is not None}.values()
+    places = {(storage_if_any(t), str((t.shape, t.stride(), t.storage_offset()))) for t in tensors}
+    return len(places) < len(tensors)
 
 
 def identities_of(gm: GraphModule) -> list[int]:
-    """For each result, the first that is the same object in eager mode. Empty if none matter."""
-    if not _is_inside_a_function() or len(nodes := gm.graph.output_node().args[0]) < 2:
+    """For each result, the first that is the same object in eager mode. Empty if none matter.
+
+    No guard keeps a graph that was compiled under ``no_grad`` from running in a Function later.
+    """
+    is_in_a_function = not _is_forward_mode_on()  # which autograd turns off for a `forward`
+    if torch.is_inference_mode_enabled() or (torch.is_grad_enabled() and not is_in_a_function):
+        return []
+    nodes = gm.graph.output_node().args[0]
+    values = [getattr(node, "meta", {}).get("example_value") for node in nodes]
+    if len(values) < 2 or not (is_in_a_function or _has_aliases(values)):
         return []
     first: dict[int, int] = {}
-    values = (getattr(node, "meta", {}).get("example_value") for node in nodes)
     return [first.setdefault(id(value), place) for place, value in enumerate(values)]
 
 

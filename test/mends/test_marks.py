@@ -224,6 +224,19 @@ def test_results_after_a_break_are_one_object_only_as_in_eager(twin, is_marked, 
     torch.testing.assert_close(outcome(torch.compile(program), device), outcome(program, device))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("twin", ["detached", "a view"])
+def test_so_are_those_of_a_graph_that_was_compiled_outside(twin, dynamic, device, installed):
+    helper = torch.compile(lambda x: (y := 2 * x, TWINS[twin](y)), dynamic=dynamic)
+    Twins = function(lambda ctx, x: helper(x), lambda ctx, first, second: 2 * first + 7 * second)
+    x = ramp(8, device).requires_grad_()
+    with torch.no_grad():
+        helper(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        (gradient,) = torch.autograd.grad(Twins.apply(x)[0].sum(), x)
+    assert gradient.tolist() == [2] * 8
+
+
 def test_switched_off_they_are_one_object(device):
     inductor_dedup.install(disable="launches")
     program = with_a_twin(TWINS["detached"], False)
