@@ -58,7 +58,7 @@ def wrap_launches(context: Wiring, patches: Patches) -> None:
                 if stages.shapes:
                     stages.shapes()
                 if stages.launches:
-                    args, kwargs = stages.launches.arguments(traced)
+                    args, kwargs = stages.launches(traced)
                 if stages.hazards:
                     stages.hazards(dataclasses.replace(traced, args=args, kwargs=kwargs))
             if stages.grids:
@@ -167,18 +167,6 @@ def wrap_graphs(context: Wiring, patches: Patches) -> None:
     patches.wrap(path, compile_subgraph, "self", "tx", "reason")
 
 
-def wrap_backends(context: Wiring, patches: Patches) -> None:
-    """Act around Dynamo's call of its backend on each graph."""
-    stages = context.attached
-
-    def call_backend(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        wrappers = [each.call_backend if each else None for each in (stages.launches, stages.views)]
-        return _inside(wrappers, original)(*args, **kwargs)
-
-    path = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"
-    patches.wrap(path, call_backend, "self", "gm")
-
-
 def wrap_compiles(
     context: Wiring, patches: Patches, using_tree: Callable[[], AbstractContextManager[Any]]
 ) -> None:
@@ -188,7 +176,7 @@ def wrap_compiles(
     def compile_graph(part: str, original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         with context.observer.part(part), ExitStack() as stack:
             if stages.views:
-                stack.enter_context(stages.views.for_inductor())
+                stack.enter_context(stages.views())
             stack.enter_context(context.observer.publishing_afterwards())
             stack.enter_context(using_tree())
             stack.enter_context(scoped(naming.graph, next(iter(args), None)))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .context import Context
 from .support.garbage import FewerCollections
@@ -20,10 +20,8 @@ if TYPE_CHECKING:  # a stage is imported only when it is attached
     from .frames.breaks import Breaks
     from .frames.costs import Costs
     from .frames.loops import Loops
-    from .mends.launches import Launches
     from .mends.names import CompleteDefinitions
     from .mends.op_keys import OpLaunches
-    from .mends.views import Views
     from .traces.stage import Traces
     from .tracing.analyse import AnalysisMemo
     from .tracing.grids import Grids
@@ -45,11 +43,11 @@ class Attached:
     tune: Chooser | None = None
     compile: CompiledBuilds | None = None
     eager: EagerTuner | None = None
-    views: Views | None = None
+    views: Callable[[], AbstractContextManager[None]] | None = None
     names: CompleteDefinitions | None = None
     scalars: Callable[[Site], AbstractContextManager[None]] | None = None
     op_keys: OpLaunches | None = None
-    launches: Launches | None = None
+    launches: Callable[[TracedLaunch], tuple[Any, Any]] | None = None
     hazards: Callable[[TracedLaunch], None] | None = None
     layers: Wrapper | None = None
     loops: Loops | None = None

@@ -1,9 +1,9 @@
 """Keeps cached graphs whose kernels we defined apart from stock's, and from other releases'.
 
 Why it is safe: we only add to torch's keys. A graph without user kernels compiles to stock's code,
-so it keeps stock's key, unless it calls a custom op or ``layers="all"``. So does one that gets its
-kernels only after its key is made, from a tensor subclass or a custom pass; there, the entry itself
-says who made it.
+so it keeps stock's key, unless it calls a custom op, may have a copy that we keep, or
+``layers="all"``. So does one that gets its kernels only after its key is made, from a tensor
+subclass or a custom pass; there, the entry itself says who made it.
 """
 
 from __future__ import annotations
@@ -21,13 +21,14 @@ from torch.fx import GraphModule
 from ..context import Context
 from ..stages import TABLE
 from ..support import inductor_config
-from ..support.patching import Patches, Stock, find_function
+from ..support.patching import Patches, Stock, find, find_function
 from ..support.scoping import scoped
-from ..tracing import graphs
+from ..tracing import graphs, no_ops
 from ..tracing.declarations import kernel_facts
 from . import dynamo_keys
 from .key_parts import key_of, never_a_hit
 
+_AUTOGRAD = "torch._functorch._aot_autograd.autograd_cache"
 _ATTRIBUTE = "inductor_dedup"  # of a key's details, and of an entry
 # True inside a compile, for when Inductor finds a graph in its cache.
 _checking_hits = contextvars.ContextVar("checking_hits", default=False)
@@ -62,6 +63,7 @@ class Keys:
         self._context = context
         self._behind_ops = behind_ops
         self._donated = find_function("torch._inductor.utils:get_donated_idxs")
+        self._autograd_details = find(f"{_AUTOGRAD}:AOTAutogradCacheDetails")
         module = "torch._inductor.codecache"
         patches.wrap(f"{module}:FxGraphHashDetails.__init__", self._new_key, "self", "gm")
         patches.wrap("torch._inductor.output_code:CompiledFxGraph.__init__", self._new_entry)
@@ -88,6 +90,18 @@ class Keys:
         tracing_stages = sorted(self._context.active & {"launches", "hazards"})
         return key_of("a frame", plug_in=self._of_installation(), tracing_stages=tracing_stages)
 
+    def _may_differ_anyway(self, details: object, gm: GraphModule) -> bool:
+        """Whether a graph without user kernels may compile to other code than stock's."""
+        active = self._context.active
+        if self._context.settings.layers == "all" and "layers" in active:
+            return True
+        if "views" not in active:
+            return False
+        if any(map(no_ops.copies_that_would_merge, graphs.graphs_of(gm))):
+            return True
+        # Inductor's own key is made of a graph in which such an op has become a copy.
+        return isinstance(details, self._autograd_details) and no_ops.may_have_neutral_ops(gm)
+
     def _of_graph(self, details: object, gm: GraphModule) -> str | None:
         """Our share of a graph's key. None if the graph compiles to stock's code."""
         settings = self._context.settings
@@ -97,8 +111,7 @@ class Keys:
         if behind_ops is None:
             return never_a_hit("a graph", "one of its ops may do what we cannot see")
         if not (launched or inside_ops or behind_ops):
-            shares_layers = settings.layers == "all" and "layers" in self._context.active
-            return self._of_installation() if shares_layers else None
+            return self._of_installation() if self._may_differ_anyway(details, gm) else None
         # A Python wrapper finds its winners as it loads; a cached C++ one would keep its own.
         records = settings.record_mode if inductor_config.wraps_in_cpp() else None
         if records and not records.reads:

@@ -38,9 +38,9 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
-def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
+def same_layout(a: torch.Tensor, b: torch.Tensor, *, at_any_offset: bool = False) -> bool:
     """Whether two tensors certainly have the same sizes, strides and offset."""
-    layouts = ((*t.shape, *t.stride(), t.storage_offset()) for t in (a, b))
+    layouts = ((*t.shape, *t.stride(), 0 if at_any_offset else t.storage_offset()) for t in (a, b))
     return a.dim() == b.dim() and all(certainly(x == y) for x, y in zip(*layouts, strict=True))
 
 

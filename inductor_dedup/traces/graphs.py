@@ -17,7 +17,6 @@ from ..caches.aot_key import entries, refusals, unkeyed
 from ..reporting.faults import CatchFaults
 from ..support.patching import Patches, Stock, find, find_function
 from ..support.scoping import scoped
-from ..tracing import twins
 from ..tracing.declarations import kernel_facts
 from ..tracing.graphs import SIDE_TABLE, is_under_a_transform, launched_kernels, nodes_of
 from . import recording
@@ -64,7 +63,6 @@ class Graph:
     digest: str
     ops: list[str]  # its custom ops
     table: TableSize  # when it was handed to the backend
-    identities: list[int]  # of its results, as `twins` needs them
     keys: list[str] = field(default_factory=list)
     condition: str | None = None
     is_cached: bool = False  # one for training is only after its first backward pass
@@ -162,7 +160,7 @@ def watch(patches: Patches, catch_faults: CatchFaults) -> None:
                 trace.refusals += _obstacles(gm, inputs)
                 ops = (node.target for node in nodes_of(gm) if unkeyed.is_custom_op(node.target))
                 names = list(dict.fromkeys(map(unkeyed.qualified_name, ops)))
-                trace.graphs.append(Graph(_digest(gm), names, TableSize(), twins.identities_of(gm)))
+                trace.graphs.append(Graph(_digest(gm), names, TableSize()))
                 setattr(output.tracing_context, _SLOT, trace.graphs[-1])
         return original(output, gm, inputs)
 
@@ -214,9 +212,7 @@ def watch(patches: Patches, catch_faults: CatchFaults) -> None:
     patches.wrap(f"{_CACHE}.evaluate_guards", fits, "guard_expr")
 
 
-def load(
-    key: str, identities: Sequence[int], condition: str | None, backend: Any
-) -> Callable[..., Any]:
+def load(key: str, condition: str | None, backend: Any) -> Callable[..., Any]:
     """What Dynamo's bytecode calls. Raises ``ChangedError`` if torch no longer has it."""
     with (
         _inductor.patch(backend.config),
@@ -239,8 +235,7 @@ def load(
             compiled = entry.wrap_post_compile([], entry.sanitized_aot_config, options)
         except Exception as error:  # stock also takes any for a miss
             raise ChangedError(f"its graph cannot be loaded ({type(error).__name__})") from error
-    call = twins.kept_apart(functools.partial(_call_boxed, compiled), identities)
-    return _untraced(call)  # type: ignore[no-any-return]
+    return _untraced(functools.partial(_call_boxed, compiled))  # type: ignore[no-any-return]
 
 
 def _call_boxed(compiled: Callable[[list[Any]], Any], *arguments: Any) -> Any:

@@ -82,10 +82,9 @@ def _compiled(result: Any, recording: Recording, asked: Questioning, loaded: set
     bytecode.check_constants(code, asked.reader.portraits)
     if bytecode.CompiledGraph() not in installed.values():
         return Compiled(code, installed, recording.guards, None)
-    graph = recording.graphs[-1]
-    if obstacle := graph.obstacle:
+    if obstacle := recording.graphs[-1].obstacle:
         raise CannotKeepError(obstacle)
-    return Compiled(code, installed, recording.guards, graph.keys[0], graph.identities)
+    return Compiled(code, installed, recording.guards, recording.graphs[-1].keys[0])
 
 
 def keep(

@@ -104,8 +104,7 @@ class Match:
             manager = self._guard(made, installer)
             for name, value in made.installed.items():
                 if made.key and isinstance(value, bytecode.CompiledGraph):
-                    graph = graphs.load(made.key, made.identities, self.condition, call.backend)
-                    installer.install(name, graph)
+                    installer.install(name, graphs.load(made.key, self.condition, call.backend))
             installer.hand_over(code, call.code)
         number = call.arguments["compile_id"]
         return _as_result(_GuardedCode(code, manager, number, f"Torch-Compiled Region: {number}"))

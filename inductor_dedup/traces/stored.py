@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
@@ -59,7 +59,6 @@ class Compiled:
     installed: dict[str, Any]
     guards: Guards
     key: str | None  # of its graph, if it has one
-    identities: Sequence[int] = ()  # of that graph's results, as `twins` needs them
 
 
 @dataclass

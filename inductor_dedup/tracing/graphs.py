@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
@@ -23,11 +23,16 @@ _registered_for = find("torch._library.simple_registry:singleton.find")
 _TRITON_OPS = find("torch._library.triton:triton_ops_to_kernels")
 
 
+def graphs_of(gm: GraphModule | None) -> list[Graph]:
+    """The graph of ``gm``, and its subgraphs."""
+    modules = gm.modules() if gm is not None else ()
+    return [each.graph for each in modules if isinstance(each, GraphModule)]
+
+
 def nodes_of(gm: GraphModule | None) -> Iterator[Node]:
     """The nodes of ``gm`` and of its subgraphs."""
-    for module in gm.modules() if gm is not None else ():
-        if isinstance(module, torch.fx.GraphModule):
-            yield from module.graph.nodes
+    for graph in graphs_of(gm):
+        yield from graph.nodes
 
 
 def results_of(node: Node) -> list[Any]:

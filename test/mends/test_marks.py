@@ -225,7 +225,7 @@ def test_results_after_a_break_are_one_object_only_as_in_eager(twin, is_marked, 
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("twin", ["detached", "a view"])
+@pytest.mark.parametrize("twin", ["detached", "a view", "times one"])
 def test_so_are_those_of_a_graph_that_was_compiled_outside(twin, dynamic, device, installed):
     helper = torch.compile(lambda x: (y := 2 * x, TWINS[twin](y)), dynamic=dynamic)
     Twins = function(lambda ctx, x: helper(x), lambda ctx, first, second: 2 * first + 7 * second)

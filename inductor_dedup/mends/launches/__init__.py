@@ -5,12 +5,11 @@ It also keeps the gradients of ``autograd.Function``s, which launches are usuall
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...context import Context
-from ...support.patching import Patches, Wrapper
+from ...support.patching import Patches
 from ...tracing.launch import TracedLaunch
 from ..compiler_options import with_constant_options
 from . import constant_objects, gradients, pruned_twice
@@ -18,14 +17,8 @@ from .constexpr_objects import unwrapped
 from .defaults import with_defaults
 
 
-class Launches(NamedTuple):
-    """What the hooks call."""
-
-    arguments: Callable[[TracedLaunch], tuple[Any, Any]]  # those to trace a launch with
-    call_backend: Wrapper
-
-
-def attach(context: Context, patches: Patches) -> Launches:
+def attach(context: Context, patches: Patches) -> Callable[..., tuple[Any, Any]]:
+    """Returns what the launch hook passes each launch's arguments through."""
     pruned_twice.reuse_tracked_configs(context, patches)
     constant_objects.accept_as_constants(context, patches)
     gradients.attach(context, patches)
@@ -39,4 +32,4 @@ def attach(context: Context, patches: Patches) -> Launches:
             return unwrapped(launch.kernel, launch.args, complete, launch.tx)
         return launch.args, launch.kwargs
 
-    return Launches(arguments, functools.partial(gradients.call_backend, context))
+    return arguments

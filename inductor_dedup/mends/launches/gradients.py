@@ -9,7 +9,6 @@ from typing import Any
 
 from ...context import Context
 from ...support.patching import Patches, Stock
-from ...tracing import twins
 from . import (
     dirty_inputs,
     function_outputs,
@@ -17,6 +16,7 @@ from . import (
     non_differentiable,
     repeated_arguments,
     transforms,
+    twins,
     written_arguments,
 )
 
@@ -50,18 +50,8 @@ def attach(context: Context, patches: Patches) -> None:
     marks.watch(patches)
     repeated_arguments.refuse_lost_gradients(context, patches)
     function_outputs.hide_no_aliases(context, patches)
+    twins.keep_apart(context, patches)
     parameters = "self", "tx", "args", "kwargs"
     patches.wrap(f"{_VARIABLES}.misc:AutogradFunctionVariable.call_apply", apply, *parameters)
     path = f"{_VARIABLES}.higher_order_ops:AutogradFunctionApplyVariable.call_function"
     patches.wrap(path, trace, *parameters)
-
-
-def call_backend(
-    context: Context, original: Stock, output: Any, gm: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Around each graph's compile. An export or a package has to get what the backend made."""
-    identities = []
-    if context.enabled() and not output.export and output.package is None:
-        with context.faults.catching("launches"):
-            identities = twins.identities_of(gm)
-    return twins.kept_apart(original(output, gm, *args, **kwargs), identities)

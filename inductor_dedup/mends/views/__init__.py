@@ -6,7 +6,7 @@ share memory. Stock treats every argument as a value of its own, which it may co
 In the order of a compile: ``inputs`` checks the graph's inputs for shared memory, ``bases``
 rewrites a launch of views, ``copies`` keeps the copies that a launch makes necessary, ``launches``
 lowers what was rewritten, ``dead_code`` keeps it there, and ``frames`` has later calls checked.
-``donations`` keeps the backward pass out of a written input.
+``donations`` keeps the backward pass out of a written input, and ``no_ops`` keeps ``x * 1`` a copy.
 What none of them can make right goes to ``eager``.
 """
 
@@ -14,27 +14,34 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 from ...context import Context
-from ...support.patching import Patches, Wrapper
-from . import bases, compiles, copies, dead_code, donations, eager, frames, inputs, launches, roots
+from ...support.patching import Patches
+from . import (
+    bases,
+    compiles,
+    copies,
+    dead_code,
+    donations,
+    eager,
+    frames,
+    inputs,
+    launches,
+    no_ops,
+    roots,
+)
 
 
-class Views(NamedTuple):
-    """What the hooks call."""
-
-    for_inductor: Callable[[], AbstractContextManager[None]]  # around its compile of a graph
-    call_backend: Wrapper
-
-
-def attach(context: Context, patches: Patches) -> Views:
+def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextManager[None]]:
+    """Returns the ``with`` block to put around Inductor's compile of a graph."""
     inputs.check_inputs(context, patches)
     roots.track(context, patches)
     bases.write_through_bases(context, patches)
-    copies.keep_copies_of_inputs(context, patches)
+    no_ops.keep_as_copies(context, patches)
+    copies.keep_copies(context, patches)
     launches.decompose(context, patches)
     dead_code.keep_launches(context, patches)
     donations.spare_written_inputs(patches)
     eager.rescue_backward_graphs(context, patches)
-    return Views(compiles.for_inductor, frames.guard_or_leave_to_eager(context))
+    frames.guard_or_leave_to_eager(context, patches)
+    return compiles.for_inductor

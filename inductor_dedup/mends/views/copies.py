@@ -1,9 +1,11 @@
-"""Keeps a copy of a graph's input that was taken before a kernel overwrites that input.
+"""Keeps the copies that Inductor would drop as no-ops, though a kernel's write would show it.
 
-Inductor drops copies as no-ops, so whatever uses one later, such as the backward graph or another
-input that it is stored in, sees the new values. Torch 2.15 keeps the copy, but its backward graph
-may still make it again from the input, and a host's own pass, such as vLLM's, may drop it.
-No release up to 2.16 makes this needless.
+- A copy of a graph's input that was taken before a kernel overwrites that input. Whatever uses it
+  later, such as the backward graph, would see the new values. Torch 2.15 keeps the copy, but its
+  backward graph may still make it again from the input, and a host's own pass, such as vLLM's, may
+  drop it. No release up to 2.16 makes this needless.
+- A copy that gives a result memory of its own, as in ``y.clone(), y.clone()``. The kernel may come
+  after the graph. Needless from torch 2.16.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ from torch.fx import Graph, Node
 
 from ...context import Context
 from ...support.patching import Patches, Stock, find
+from ...tracing.no_ops import copies_that_would_merge
 from .compiles import or_eager
 
 if TYPE_CHECKING:
@@ -30,12 +33,17 @@ _NO_OPS = find(f"{_PASSES}:noop_registry")
 _storage = find("torch._inductor.fx_utils:get_node_storage")
 
 
+def overwritten_inputs(graph: Graph) -> set[int]:
+    """The storages that a functional graph writes at its end."""
+    stores = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return {_storage(store.args[0]) for store in stores} - {None}
+
+
 def _copies_in(graph: Graph) -> list[Node]:
     """The nodes that may be mere copies of an input which the graph overwrites."""
     if not graph.find_nodes(op="call_function", target=_functional):
         return []
-    stores = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    overwritten = {_storage(store.args[0]) for store in stores} - {None}
+    overwritten = overwritten_inputs(graph)
     copies = []
     for node in graph.nodes if overwritten else ():
         if node.target in _NO_OPS and _storage(node) not in overwritten:  # a view is no copy
@@ -56,11 +64,14 @@ def _disguised(target: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def _hiding(copies: list[Node]) -> Iterator[None]:
-    targets = {node: node.target for node in copies}
-    for node in copies:
-        node.target = _disguised(node.target)
+def _hiding_copies(graph: Graph) -> Iterator[None]:
+    with or_eager():
+        of_inputs = _copies_in(graph)
+        targets = {node: node.target for node in (*of_inputs, *copies_that_would_merge(graph))}
+    for node in of_inputs:
         node.meta["recompute"] = _MUST_SAVE  # or the backward graph would make it again
+    for node, target in targets.items():
+        node.target = _disguised(target)
     try:
         yield
     finally:
@@ -68,22 +79,19 @@ def _hiding(copies: list[Node]) -> Iterator[None]:
             node.target = target
 
 
-def keep_copies_of_inputs(context: Context, patches: Patches) -> None:
+def keep_copies(context: Context, patches: Patches) -> None:
     """Hide such copies from Inductor's pass that removes no-ops, and from custom passes."""
 
     def remove_no_ops(original: Stock, graph: Graph) -> Any:
-        with or_eager():
-            copies = _copies_in(graph) if context.enabled() else []
-        with _hiding(copies):
+        with _hiding_copies(graph) if context.enabled() else contextlib.nullcontext():
             return original(graph)
 
     def apply_pass(
         original: Stock, observer: GraphTransformObserver, /, *args: Any, **kwargs: Any
     ) -> Any:
-        with or_eager():
-            is_custom = observer.passname.startswith("post_grad_custom")
-            copies = _copies_in(observer.gm.graph) if is_custom and context.enabled() else []
-        with _hiding(copies):
+        if not (observer.passname.startswith("post_grad_custom") and context.enabled()):
+            return original(observer, *args, **kwargs)
+        with _hiding_copies(observer.gm.graph):
             return original(observer, *args, **kwargs)
 
     patches.wrap(f"{_PASSES}:remove_noop_ops", remove_no_ops, "graph")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...context import Context
-from ...support.patching import Stock, Wrapper, exists, find_function
+from ...support.patching import Patches, Stock, exists, find_function
 from ...support.scoping import scoped
 from ..eager_launches import hide_from_dynamo
 from . import compiles, eager, guards
@@ -19,8 +19,8 @@ _BREAK = "torch._dynamo.exc:unimplemented"
 _break_graph = find_function(f"{_BREAK}_v2" if exists(f"{_BREAK}_v2") else _BREAK)
 
 
-def guard_or_leave_to_eager(context: Context) -> Wrapper:
-    """What to put around Dynamo's call of its backend, which is the last moment for either."""
+def guard_or_leave_to_eager(context: Context, patches: Patches) -> None:
+    """Wrap Dynamo's call of its backend, which is the last moment for either."""
 
     def compile_and_guard(
         original: Stock, output: OutputGraph, gm: GraphModule, *args: Any, **kwargs: Any
@@ -52,4 +52,4 @@ def guard_or_leave_to_eager(context: Context) -> Wrapper:
             hints=["Without `fullgraph=True`, this code runs in eager mode."],
         )
 
-    return call_backend
+    patches.wrap("torch._dynamo.output_graph:OutputGraph.call_user_compiler", call_backend)
