@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ..support.tensors import same_layout, storage_if_any
-from .graphs import nodes_of, results_of
+from ..support.tensors import certainly, same_layout, storage_if_any
+from .graphs import nodes_of
 
 _DROPS_NUMBERS = torch.__version__ >= "2.14.0.dev0"  # earlier releases drop only constant tensors
 _SUMS = ("add", "iadd", "radd", "sub", "isub", "subtract")
@@ -24,7 +24,7 @@ _ROUNDINGS = ("ceil", "floor", "round", "trunc")
 _COPIES = {
     *("clone", "copy", "to", "to_copy", "convert_element_type", "device_put", "slice_scatter"),
     *("repeat", "tile", "pad", "constant_pad_nd", "cat", "concat", "concatenate", "pow"),
-    *_ROUNDINGS,
+    *("setitem", "tensor", "stack", "hstack", "vstack", *_ROUNDINGS),
 }
 
 
@@ -35,12 +35,17 @@ def _name(node: Node) -> str:
 
 
 def _tensor_at(node: Node) -> Any:
-    """The fake tensor that a node gives first, or None."""
-    return next((each for each in results_of(node) if isinstance(each, torch.Tensor)), None)
+    """The fake tensor that a node gives, or None."""
+    value = node.meta.get("example_value", node.meta.get("val"))
+    return value if isinstance(value, torch.Tensor) else None
 
 
 def storage_at(node: Node) -> int | None:
     return storage_if_any(_tensor_at(node))
+
+
+def input_storages(graph: Graph) -> set[int | None]:
+    return set(map(storage_at, graph.find_nodes(op="placeholder"))) - {None}
 
 
 def returned_storages(graph: Graph) -> set[int | None]:
@@ -62,31 +67,39 @@ def may_have_neutral_ops(gm: GraphModule) -> bool:
     for node in nodes_of(gm):
         if is_neutral(node, constants):
             return True
-        is_filled = _name(node).removeprefix("new_").removesuffix("_like") in _FILLED
-        tensors = (each for each in node.all_input_nodes if _tensor_at(each) is not None)
-        is_derived = not constants.isdisjoint(node.all_input_nodes) and constants.issuperset(
-            tensors
-        )
+        name = _name(node)
+        read = [each for each in node.all_input_nodes if _tensor_at(each) is not None]
+        if name == "to" or name.endswith("_as"):  # the other tensor lends only its form
+            read = read[:1]
+        is_derived = not constants.isdisjoint(node.all_input_nodes) and constants.issuperset(read)
+        is_filled = name.removeprefix("new_").removesuffix("_like") in _FILLED
         if is_filled or is_derived or node.op == "get_attr":
             constants.add(node)
     return False
 
 
-def _copied_storage(node: Node) -> int | None:
-    """That of the tensor which ``node`` merely copies, or None."""
-    if (name := _name(node)) not in _COPIES or storage_at(node) is None:
+def _is_alike(source: torch.Tensor, copy: torch.Tensor, node: Node) -> bool:
+    if (source.dtype, source.device) != (copy.dtype, copy.device):
+        return False
+    if "val" not in node.meta:  # an op of Dynamo's may yet become a view and a copy
+        return certainly(source.numel() == copy.numel())
+    return same_layout(source, copy, at_any_offset=True)
+
+
+def _copied_storages(node: Node) -> tuple[int, int] | None:
+    """That of a copy which ``node`` makes, and that of its source. None if it does more."""
+    if (name := _name(node)) not in _COPIES or not node.all_input_nodes:
         return None
-    copy = _tensor_at(node)
-    if (name == "pow" and node.args[1:] != (1,)) or (
-        name in _ROUNDINGS and copy.is_floating_point()
-    ):
+    copy = _tensor_at(node.all_input_nodes[0] if name == "setitem" else node)
+    if (target := storage_if_any(copy)) is None:
+        return None
+    is_rounded = name in _ROUNDINGS and copy.is_floating_point()
+    if is_rounded or (name == "pow" and node.args[1:] != (1,)):
         return None
     for source in map(_tensor_at, reversed(node.all_input_nodes)):
-        if storage_if_any(source) in (None, storage_if_any(copy)):
-            continue
-        is_alike = (source.dtype, source.device) == (copy.dtype, copy.device)
-        if is_alike and same_layout(source, copy, at_any_offset=True):
-            return storage_if_any(source)
+        origin = storage_if_any(source)
+        if origin is not None and origin != target and _is_alike(source, copy, node):
+            return target, origin
     return None
 
 
@@ -95,21 +108,21 @@ def copies_that_would_merge(graph: Graph) -> list[Node]:
 
     Inductor sees that for one copy. Before torch 2.16 it forgets those that it has dropped already.
     """
-    sources = {node: source for node in graph.nodes if (source := _copied_storage(node))}
-    if len(sources) < 2:
+    copies = {node: storages for node in graph.nodes if (storages := _copied_storages(node))}
+    if len(copies) < 2:
         return []
     returned = returned_storages(graph)
-    taken = returned | set(map(storage_at, graph.find_nodes(op="placeholder")))
+    taken = returned | input_storages(graph)
     seen_by_stock = frozenset(taken)
-    origins: dict[int | None, int] = {}
+    origins: dict[int, int] = {}
     needed = []
-    for node, source in sources.items():
+    for node, (target, source) in copies.items():
         origin = origins.get(source, source)
-        if storage_at(node) not in returned:
-            origins[storage_at(node)] = origin
+        if target not in returned:
+            origins[target] = origin
         elif origin not in taken:  # the first result may have that memory
             taken.add(origin)
-            origins[storage_at(node)] = origin
+            origins[target] = origin
         elif source in origins or source not in seen_by_stock:
             needed.append(node)
     return needed

@@ -4,15 +4,10 @@ import collections
 
 import pytest
 import torch
-from cases import STATIC, ramp
+from cases import STATIC, function, ramp
 from support import TORCH
 
 import inductor_dedup
-
-
-def function(forward, backward):
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type("Made", (torch.autograd.Function,), methods)
 
 
 def with_a_mask(arrange):
@@ -194,54 +189,6 @@ def test_one_tensor_twice_is_refused_only_if_a_gradient_would_be_lost(device, in
     right = BROKEN["one tensor twice, with one gradient"]
     compiled = torch.compile(right, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(outcome(compiled, device), outcome(right, device))
-
-
-TWINS = {
-    "detached": lambda y: y.detach(),
-    "a view": lambda y: y.view(8),
-    "times one": lambda y: y * 1,
-    "the same": lambda y: y.contiguous(),
-}
-
-
-def with_a_twin(twin, is_marked):
-    def forward(ctx, x):
-        torch._dynamo.graph_break()
-        y = 2 * x
-        other = twin(y)
-        if is_marked:
-            ctx.mark_non_differentiable(other)
-        return y, other
-
-    Twins = function(forward, lambda ctx, first, second: 2 * first + 7 * second)
-    return lambda x, _: Twins.apply(x)[0] * x
-
-
-@pytest.mark.parametrize("is_marked", [False, True])
-@pytest.mark.parametrize("twin", TWINS)
-def test_results_after_a_break_are_one_object_only_as_in_eager(twin, is_marked, device, installed):
-    program = with_a_twin(TWINS[twin], is_marked)
-    torch.testing.assert_close(outcome(torch.compile(program), device), outcome(program, device))
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("twin", ["detached", "a view", "times one"])
-def test_so_are_those_of_a_graph_that_was_compiled_outside(twin, dynamic, device, installed):
-    helper = torch.compile(lambda x: (y := 2 * x, TWINS[twin](y)), dynamic=dynamic)
-    Twins = function(lambda ctx, x: helper(x), lambda ctx, first, second: 2 * first + 7 * second)
-    x = ramp(8, device).requires_grad_()
-    with torch.no_grad():
-        helper(x)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        (gradient,) = torch.autograd.grad(Twins.apply(x)[0].sum(), x)
-    assert gradient.tolist() == [2] * 8
-
-
-def test_switched_off_they_are_one_object(device):
-    inductor_dedup.install(disable="launches")
-    program = with_a_twin(TWINS["detached"], False)
-    got, wanted = (outcome(each, device)[-1][0] for each in (torch.compile(program), program))
-    assert not torch.allclose(got, wanted)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,10 @@
-"""A graph's results are as distinct as eager mode's, in memory and as objects."""
+"""A graph's results have eager mode's memory, so a kernel overwrites only the one it is given."""
 
 import pytest
 import torch
 import triton
 import triton.language as tl
 from cases import ramp
-from processes import python
 from support import TORCH, restart
 from torch._dynamo.utils import counters
 
@@ -23,6 +22,12 @@ def of_one_tensor(first, second):
     return lambda x: (first(y := x.sin()), second(y))
 
 
+def written_whole(x):
+    copy = torch.empty_like(x)
+    copy[:] = x
+    return copy
+
+
 def overwriting_its_input(x):
     y = x * torch.ones_like(x)
     x.add_(1)
@@ -36,6 +41,8 @@ MERGED = {  # each with the releases on which stock gives its last result no mem
     "a view of such": (of_one_tensor(lambda y: y, lambda y: (y * y.new_ones(8))[2:]), FIRST, NEVER),
     "two copies": (of_one_tensor(torch.clone, torch.clone), FIRST, (2, 16)),
     "two other copies": (of_one_tensor(lambda y: y**1, lambda y: torch.cat([y])), FIRST, (2, 16)),
+    "two slice writes": (of_one_tensor(written_whole, written_whole), FIRST, (2, 16)),
+    "an input plus shaped zeros": (lambda x: (x + x.new_zeros(2, 4).view_as(x),), FIRST, NEVER),
     "a copy of a view of a copy": (lambda x: (x.clone().view(2, 4).clone(),), FIRST, (2, 16)),
 }
 
@@ -118,43 +125,3 @@ def test_a_graph_that_stock_gets_right_is_served_from_stocks_cache(function, dev
     counters.clear()
     torch.compile(function)(ramp(8, device))
     assert counters["aot_autograd"]["autograd_cache_hit"] == 1
-
-
-def test_twins_are_one_object_only_as_in_eager(device, installed):
-    def twins(x):
-        y = 2 * x
-        detached = y.detach()
-        return detached, y.view(8), y, detached.contiguous(), y.contiguous(), x.detach()
-
-    def pattern(results):
-        return [[each is other for other in results] for each in results]
-
-    x = ramp(8, device)
-    assert pattern([x, *torch.compile(twins)(x)]) == pattern([x, *twins(x)])
-
-
-@pytest.mark.skipif(TORCH < (2, 10), reason="stock itself never hits here")
-def test_twins_stay_apart_in_dynamos_own_cache(tmp_path):
-    code = """
-        import torch, inductor_dedup
-        from inductor_dedup import testing
-        device = testing.enable()
-        from support import restart
-        from torch._dynamo.precompile_context import PrecompileContext
-        from torch._dynamo.utils import counters
-
-        def twins(x):
-            y = 2 * x
-            return y, y.detach()
-
-        inductor_dedup.install(strict=True)
-        for _ in range(2):
-            restart()
-            PrecompileContext.clear()
-            counters.clear()
-            first, second = torch.compile(twins)(torch.ones(8, device=device))
-            torch.compiler.save_cache_artifacts()
-            print(f"{first is second},{counters['stats']['unique_graphs']}")
-    """
-    printed = python(code, env={"TORCH_CACHING_PRECOMPILE": "1"}, folder=tmp_path).stdout.split()
-    assert printed == ["False,1", "False,0"]

@@ -5,22 +5,35 @@ An export drops every Function's backward pass and cannot break its graph, so mo
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from ...context import Context
-from ...support.patching import Patches, Stock
+from ...support.patching import Patches, Stock, find
+from ...support.tensors import storage_if_any
+from ...tracing.launch import fake_value
+from ...tracing.no_ops import input_storages
 from . import (
     dirty_inputs,
     function_outputs,
     marks,
     non_differentiable,
     repeated_arguments,
+    shared_results,
     transforms,
     twins,
     written_arguments,
 )
 
 _VARIABLES = "torch._dynamo.variables"
+_Fake = find("torch._subclasses:FakeTensor")
+_Unsupported = find("torch._dynamo.exc:Unsupported")
+
+
+def _plain_tensors(variables: Sequence[Any]) -> dict[int, Any]:
+    """By place, the fake tensors that are strided, and that no subclass or transform wraps."""
+    values = enumerate(map(fake_value, variables))
+    return {at: each for at, each in values if isinstance(each, _Fake) and storage_if_any(each)}
 
 
 def attach(context: Context, patches: Patches) -> None:
@@ -45,13 +58,36 @@ def attach(context: Context, patches: Patches) -> None:
         non_differentiable.apply_missed_marks(result, marked, tx)
         return dirty_inputs.corrected(result, args, had_history, marked, tx)
 
+    def call_graph(original: Stock, output: Any, tx: Any, rv: Any, root: Any) -> Any:
+        """The end of every graph. ``rv`` are its results."""
+        if not context.enabled() or output.export:
+            return original(output, tx, rv, root)
+        is_wrong = False
+        afterwards = []
+        with context.faults.catching("launches"):
+            results = _plain_tensors(rv)
+            of_inputs = input_storages(output.graph)
+            is_wrong = shared_results.lose_a_gradient(results.values(), of_inputs)
+            if found := twins.among(results, of_inputs):
+                afterwards = twins.renewing(found, output)
+        if is_wrong:
+            raise _Unsupported(
+                "inductor_dedup cannot compile a graph that ends with an autograd.Function's "
+                "result in another tensor's memory, because its gradient would be wrong. Clone it."
+            )
+        made = original(output, tx, rv, root)
+        bytecode = made[0] if isinstance(made, tuple) else made  # a tuple from torch 2.13
+        bytecode.extend(afterwards)
+        return made
+
     transforms.watch_derivatives(context, patches)
     non_differentiable.replay_marks(context, patches)
     marks.watch(patches)
     repeated_arguments.refuse_lost_gradients(context, patches)
     function_outputs.hide_no_aliases(context, patches)
-    twins.keep_apart(context, patches)
     parameters = "self", "tx", "args", "kwargs"
     patches.wrap(f"{_VARIABLES}.misc:AutogradFunctionVariable.call_apply", apply, *parameters)
     path = f"{_VARIABLES}.higher_order_ops:AutogradFunctionApplyVariable.call_function"
     patches.wrap(path, trace, *parameters)
+    path = "torch._dynamo.output_graph:OutputGraph.compile_and_call_fx_graph"
+    patches.wrap(path, call_graph, "self", "tx", "rv", "root")

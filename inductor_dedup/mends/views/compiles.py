@@ -8,7 +8,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
+import torch
+
+from ...support.patching import find
 from ...support.scoping import scoped
+
+_is_forward_mode_on = find("torch:_C._is_fwd_grad_enabled")  # autograd turns it off in a Function
 
 VIEWS = "(views)"
 """Among a launch's arguments: ``{parameter: View}``, each as a plain tuple.
@@ -55,6 +60,7 @@ class Graph:
     """One graph on its way to Inductor."""
 
     kernels: list[str] = field(default_factory=list)  # by name, as they are launched
+    is_in_a_function: bool = False  # in the `forward` of an autograd.Function that is running
 
 
 @dataclass
@@ -72,4 +78,5 @@ frame: contextvars.ContextVar[Frame | None] = contextvars.ContextVar("frame", de
 
 def for_inductor() -> AbstractContextManager[None]:
     """Around a compile whose functional graph only Inductor will see."""
-    return scoped(graph, Graph())
+    is_in_a_function = not (_is_forward_mode_on() or torch.is_inference_mode_enabled())
+    return scoped(graph, Graph(is_in_a_function=is_in_a_function))

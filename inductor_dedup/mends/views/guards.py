@@ -2,7 +2,7 @@
 
 Stock has none for inputs that were apart when it compiled, nor for the offsets of those that it
 merged, so a later call that shares memory in another way runs a graph that is wrong for it. Only a
-graph that launches a kernel and writes an input gets this guard.
+graph that writes an input, and whose inputs ``inputs`` checks, gets this guard.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ def inputs_share_memory(
 ) -> None:
     """Dynamo calls this as it builds a frame's guards, and shows its name as the guard's type."""
     code = f"{_CHECK}({', '.join(map(builder.arg_ref, names))})"
-    shown = f"{code}  # a graph that launches a Triton kernel writes one of these"
+    shown = f"{code}  # the graph writes one of these"
     _add_check(builder, [code], [shown], {**_closure(), _CHECK: check})
 
 

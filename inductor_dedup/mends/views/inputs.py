@@ -3,6 +3,8 @@
 AOTAutograd merges such inputs: it passes their base, and takes the views again inside the graph.
 But it misses some overlaps, refuses others, and leaves the offsets that it has built into the graph
 out of its cache key and Dynamo's guards. No release up to 2.16 makes this needless.
+
+A graph inside a running ``autograd.Function`` is checked too, since ``twins`` gives it such inputs.
 """
 
 from __future__ import annotations
@@ -83,7 +85,7 @@ def _flattened(inputs: Sequence[Any], infos: Sequence[Any]) -> tuple[list[torch.
 
 def _refusal(kernels: list[str], why: str) -> OverlapError:
     cause = f"its graph writes an input that shares memory with another input, and {why}"
-    return OverlapError(", ".join(dict.fromkeys(kernels)), cause)
+    return OverlapError(", ".join(dict.fromkeys(kernels)) or "an autograd.Function", cause)
 
 
 def _launches_kernels(gm: GraphModule) -> bool:
@@ -104,7 +106,7 @@ def check_inputs(context: Context, patches: Patches) -> None:
         **kwargs: Any,
     ) -> Any:
         graph = compiles.graph.get()  # AOTAutograd has run it once, so its kernels are known
-        if graph is None or not graph.kernels:
+        if graph is None or not (graph.kernels or (graph.is_in_a_function and context.enabled())):
             return original(merger, function, inputs, *args, **kwargs)
         with or_eager():
             infos = kwargs["fw_metadata"].input_info
@@ -155,9 +157,11 @@ def check_inputs(context: Context, patches: Patches) -> None:
         *args: Any,
         **named: Any,
     ) -> None:
-        """Why it is safe: it only adds, and only where inputs share a storage."""
+        """Why it is safe: it only adds."""
         original(details, gm, inputs, *args, **named)
-        if not (context.enabled() and _launches_kernels(gm)):
+        if (graph := compiles.graph.get()) and graph.is_in_a_function and context.enabled():
+            details.inductor_dedup_checks_inputs = True  # stock's entry lacks `_WRITTEN`
+        elif not (context.enabled() and _launches_kernels(gm)):
             return
         with or_eager():
             tensors = [tensor for value in inputs for _, tensor in plain_tensors(value)]
