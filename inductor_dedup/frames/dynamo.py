@@ -13,12 +13,14 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch.utils._pytree import tree_leaves
 
 from ..support.origins import is_compiled_call
 from ..support.patching import find
+from ..support.tensors import grad_fn_of
 
 __all__ = ["OutputGraph", "Translator"]
 
@@ -95,7 +97,7 @@ def records_gradients(output: OutputGraph) -> bool:
     """Whether this graph makes a tensor that autograd will save others for."""
     calls = (node for node in output.graph.nodes if node.op.startswith("call"))
     values = tree_leaves([node.meta.get("example_value") for node in calls])
-    return any(getattr(value, "grad_fn", None) is not None for value in values)
+    return any(isinstance(each, Tensor) and grad_fn_of(each) is not None for each in values)
 
 
 def frame_number() -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -52,6 +53,13 @@ def storage_of(tensor: torch.Tensor) -> int:
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:
     """Everything from a real tensor's first element to its last, as one flat view."""
     return tensor.detach().as_strided([span(tensor) if tensor.numel() else 0], [1])
+
+
+def grad_fn_of(tensor: torch.Tensor) -> Any:
+    """None also for a view whose base was written in a way that leaves it no history."""
+    with contextlib.suppress(RuntimeError):
+        return tensor.grad_fn
+    return None
 
 
 def under_transforms(tensor: torch.Tensor) -> list[torch.Tensor]:

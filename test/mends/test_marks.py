@@ -70,6 +70,46 @@ def with_an_alias(is_marked):
     return function(forward, lambda ctx, first, second: 5 * first + (0 if is_marked else second))
 
 
+def marking_both(ctx, x):
+    mask = x + 1
+    ctx.mark_non_differentiable(x, mask)
+    return 2 * x, None, mask, x
+
+
+def marking_a_view(ctx, x, y):
+    view = y.view(8)
+    ctx.mark_non_differentiable(view)
+    return 2 * x, view
+
+
+def doubling_after_a_none(ctx, x):
+    x = x.mul_(2)
+    ctx.mark_dirty(x)
+    return None, x
+
+
+def only_marking(ctx, x):
+    ctx.mark_dirty(x)
+    return x
+
+
+class AddingToAHead(torch.autograd.Function):  # a class statement, by which `loops` knows one
+    @staticmethod
+    def forward(ctx, x):
+        torch._dynamo.graph_break()
+        x[:2].add_(1)
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return 3 * upstream
+
+
+MarkingBoth = function(marking_both, lambda ctx, upstream, *_: 2 * upstream)
+MarkingAView = function(marking_a_view, lambda ctx, first, second: (2 * first, second))
+DirtyAfterANone = function(doubling_after_a_none, lambda ctx, _, upstream: 5 * upstream)
+OnlyMarking = function(only_marking, lambda ctx, upstream: 5 * upstream)
 MaskLast = with_a_mask(lambda result, mask: (result, None, mask))
 MaskBetween = with_a_mask(lambda result, mask: (None, mask, result))
 MaskAfterABreak = with_a_mask(lambda *both: torch._dynamo.graph_break() or both)
@@ -116,6 +156,27 @@ def beside_its_detached_self(x, _):
     return y.sin()
 
 
+def dirty_under_no_grad(x, _):
+    y = 3 * x
+    with torch.no_grad():
+        Gating.apply(None, y)
+    return y * x
+
+
+def dirty_inputs_that_overlap_only_at_first(x, _):
+    a, b, c = 2 * x, 3 * x, 4 * x
+    torch._dynamo.graph_break()
+    return Adding.apply(a, a.view(8)) * Adding.apply(b, c.view(8))
+
+
+def marked_view_after_a_break(x, _):
+    y = 3 * x
+    torch._dynamo.graph_break()
+    both = MarkingAView.apply(x, y)
+    torch._dynamo.graph_break()
+    return product(both)
+
+
 def product(values):
     first, second = (each for each in values if each is not None)
     return first * second
@@ -138,6 +199,7 @@ ONE_GRAPH = {
     "a tensor and its view": lambda x, _: Weighted.apply(x, x.view_as(x)),
     "a mask after a None": lambda x, _: product(MaskLast.apply(x)),
     "a question to that mask": lambda x, _: x * (2 + MaskLast.apply(x)[2].requires_grad),
+    "a marked input in a mask's place": lambda x, _: product(MarkingBoth.apply(x)[::3]),
     "a mask before an index": lambda x, _: product(MaskBeforeAnIndex.apply(x)[:3]),
 }
 BROKEN = {  # at least on some releases
@@ -149,6 +211,11 @@ BROKEN = {  # at least on some releases
     "an alias of a dirty tensor": lambda x, _: product(DirtyAndAlias.apply(x.sin())),
     "a mask, and a break": lambda x, _: product(MaskAfterABreak.apply(x)),
     "a counter with a history": lambda x, _: Counting.apply(x, state := 3 * x)[0] * state,
+    "a marked view that leaves the graph": marked_view_after_a_break,
+    "a dirty tensor after a None": lambda x, _: (y := x.sin(), DirtyAfterANone.apply(y))[0] * x,
+    "a dirty tensor under no_grad": dirty_under_no_grad,
+    "dirty inputs that overlap": dirty_inputs_that_overlap_only_at_first,
+    "a dirty head, and a break": lambda x, _: AddingToAHead.apply(x.sin()),
     "a mask before the result": lambda x, _: product(MaskBetween.apply(x)),
 }
 
@@ -165,6 +232,15 @@ def test_the_gradient_is_eagers(name, device, installed):
         pytest.skip("Dynamo raises, as in stock")
     program = (ONE_GRAPH | BROKEN)[name]
     compiled = torch.compile(program, backend="aot_eager", fullgraph=name in ONE_GRAPH)
+    torch.testing.assert_close(outcome(compiled, device), outcome(program, device))
+
+
+@pytest.mark.skipif(TORCH >= (2, 13), reason="torch itself takes the mark, and raises")
+def test_a_dirty_view_may_overlap_itself(device, installed):
+    def program(x, _):
+        return 2 * OnlyMarking.apply(x.sin().unfold(0, 2, 1))
+
+    compiled = torch.compile(program, backend="aot_eager")
     torch.testing.assert_close(outcome(compiled, device), outcome(program, device))
 
 

@@ -9,12 +9,15 @@ see, on every release up to 2.16. Such a Function is left to eager.
 
 from __future__ import annotations
 
+import inspect
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...support.patching import find
-from ...support.tensors import same_layout, storage_if_any
+from ...support.tensors import certainly, same_layout, span, storage_if_any
 from ...tracing.launch import fake_value
+from ..eager_launches import never_compile
 from .marks import Marks
 
 if TYPE_CHECKING:
@@ -61,10 +64,21 @@ def _corrected(result: Any, given: Sequence[Any], marks: Marks, tx: InstructionT
         )
     if not marks.ignored or (argument := _argument_for(marked, given)) is None:
         return result
+    if certainly(span(marked) < marked.numel()):
+        raise _Unsupported(
+            "inductor_dedup cannot compile an autograd.Function that marks a view dirty whose "
+            "elements overlap, because its gradient would be wrong. Pass it a clone."
+        )
     # The values are there already, so Inductor drops both steps. Autograd follows them.
     argument.call_method(tx, "copy_", [result.call_method(tx, "clone", [], {})], {})
     argument.requires_grad = True
     return argument
+
+
+def _is_at_another_place(place: int, result: Any) -> bool:
+    """Dynamo counts a mark's place among all results, but its node gives only the tensors."""
+    node = result.as_proxy().node
+    return node.target is operator.getitem and node.args[1] != place
 
 
 def with_history(given: Sequence[Any]) -> list[Any]:
@@ -95,4 +109,17 @@ def corrected(
             "inductor_dedup cannot compile an autograd.Function that returns a dirty tensor and an "
             "alias of it, because their gradients could be mixed up. Return a clone."
         )
+    dirty = [(at, each) for at, each in enumerate(result.items) if behind[at] is not None]
+    if not marks.ignored and any(_is_at_another_place(*each) for each in dirty):
+        raise _Unsupported(
+            "inductor_dedup cannot compile this autograd.Function, because its mark would act on "
+            "the wrong result. Have it return its tensors before its other values."
+        )
     return _Tuple([_corrected(each, given, marks, tx) for each in result.items])
+
+
+def leave_to_eager(function: Any) -> None:
+    """Keep Dynamo from compiling a refused ``forward`` alone: the inputs it writes may overlap."""
+    forward = inspect.unwrap(vars(function).get("fwd_fn") or function.fwd_graph)
+    if code := getattr(forward, "__code__", None):
+        never_compile(code)

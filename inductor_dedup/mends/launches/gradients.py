@@ -56,7 +56,11 @@ def attach(context: Context, patches: Patches) -> None:
         with marks.collected() as marked:
             result = function_outputs.trace_function(original, function, tx, args, kwargs)
         non_differentiable.apply_missed_marks(result, marked, tx)
-        return dirty_inputs.corrected(result, args, had_history, marked, tx)
+        try:
+            return dirty_inputs.corrected(result, args, had_history, marked, tx)
+        except _Unsupported:
+            dirty_inputs.leave_to_eager(function)
+            raise
 
     def call_graph(original: Stock, output: Any, tx: Any, rv: Any, root: Any) -> Any:
         """The end of every graph. ``rv`` are its results."""
@@ -82,7 +86,7 @@ def attach(context: Context, patches: Patches) -> None:
 
     transforms.watch_derivatives(context, patches)
     non_differentiable.replay_marks(context, patches)
-    marks.watch(patches)
+    marks.watch(context, patches)
     repeated_arguments.refuse_lost_gradients(context, patches)
     function_outputs.hide_no_aliases(context, patches)
     parameters = "self", "tx", "args", "kwargs"

@@ -12,12 +12,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...context import Context
 from ...support.patching import Patches, Stock, find
 from ...support.scoping import scoped
 from ...tracing.launch import fake_value
 
 CTX = "torch._dynamo.variables.misc:AutogradFunctionContextVariable"
 _Lambda = find("torch._dynamo.variables.misc:LambdaVariable")
+_Unsupported = find("torch._dynamo.exc:Unsupported")
 _Constant = find("torch._dynamo.variables:ConstantVariable")
 
 
@@ -53,20 +55,28 @@ def _new_context(original: Stock, ctx: object, /, *args: Any, **kwargs: Any) -> 
         marks.ctx = ctx
 
 
-def _get_attribute(original: Stock, ctx: object, tx: object, name: str) -> Any:
-    if name != "mark_dirty" or (marks := _marks.get()) is None:
-        return original(ctx, tx, name)
+def watch(context: Context, patches: Patches) -> None:
+    """Older releases have no place for a dirty mark, so it is taken where it is looked up."""
 
-    def mark_dirty(*tensors: Any) -> Any:
-        if ctx is marks.ctx:
-            marks.ignored = list(map(fake_value, tensors))
-        return _Constant.create(None)
+    def get_attribute(original: Stock, ctx: Any, tx: Any, name: str) -> Any:
+        marks = _marks.get()
+        if name != "mark_dirty" or not (marks or (context.enabled() and not tx.export)):
+            return original(ctx, tx, name)
 
-    return _Lambda(mark_dirty)
+        def mark_dirty(*tensors: Any) -> Any:
+            if marks:
+                if ctx is marks.ctx:
+                    marks.ignored = list(map(fake_value, tensors))
+                return _Constant.create(None)
+            if not ctx.source and any(fake_value(each).requires_grad for each in tensors):
+                raise _Unsupported(  # eager mode cuts its history
+                    "inductor_dedup cannot compile an autograd.Function that marks a tensor with a "
+                    "history dirty under `no_grad`, because it would keep it. Pass it detached."
+                )
+            return original(ctx, tx, name).call_function(tx, list(tensors), {})
 
+        return _Lambda(mark_dirty)
 
-def watch(patches: Patches) -> None:
-    """Outside ``collected``, the hooks only pass their calls on."""
     patches.wrap(f"{CTX}.__init__", _new_context, "self")
     if "dirty_tensors" not in inspect.signature(find(CTX).__init__).parameters:
-        patches.wrap(f"{CTX}.var_getattr", _get_attribute, "self", "tx", "name")
+        patches.wrap(f"{CTX}.var_getattr", get_attribute, "self", "tx", "name")

@@ -4,6 +4,7 @@
 - From torch 2.11, the graph's node has only a Function's tensors as results. Dynamo still counts a
   mark's place among all that it returns, so after a None or a number it lands on a later tensor.
 - From torch 2.11, an input that is returned is replaced by a view of it, which has no mark.
+- A marked view of a tensor with a gradient passes that gradient on.
 
 No release up to torch 2.16 makes this needless.
 """
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...context import Context
 from ...support.patching import Patches, Stock, find
+from ...tracing.launch import fake_value
 from .marks import CTX, Marks
 
 if TYPE_CHECKING:
@@ -58,9 +60,11 @@ def apply_missed_marks(result: Any, marks: Marks, tx: InstructionTranslator) -> 
     for at, (call, place) in picks.items():
         places = call.kwargs.get(_MARKS, ())
         is_meant = at in places or _is_a_marked_input(call, place, marks, tx)
-        if is_meant == (place in places) or not _could_have_a_gradient(items[at]):
+        takes_a_mark = fake_value(items[at])._base is None  # a view follows its base
+        is_marked = place in places and (takes_a_mark or not is_meant)
+        if is_meant == is_marked or not _could_have_a_gradient(items[at]):
             continue
-        if place in places:
+        if is_marked:
             raise _Unsupported(  # Dynamo has already taken this result for one with no gradient
                 "inductor_dedup cannot compile this autograd.Function, because its mark would act "
                 "on the wrong result. Have it return its tensors before its other values."

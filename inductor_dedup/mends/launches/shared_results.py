@@ -10,7 +10,6 @@ No release up to torch 2.16 makes this needless.
 
 from __future__ import annotations
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
@@ -18,7 +17,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from ...support.tensors import storage_of
+from ...support.tensors import grad_fn_of, storage_of
 from .twins import elements_of
 
 Edge = tuple[Any, int]
@@ -28,11 +27,9 @@ _NO_EDGE = (None, 0)
 _SPLITS = ("SplitBackward", "SplitWithSizesBackward", "UnbindBackward")
 
 
-def _edge_of(tensor: torch.Tensor | None) -> Edge:
-    with contextlib.suppress(RuntimeError):  # for a view that eager mode would refuse to use
-        if tensor is not None:
-            return tensor.grad_fn, tensor.output_nr
-    return _NO_EDGE
+def _edge_of(tensor: torch.Tensor) -> Edge:
+    node = grad_fn_of(tensor)
+    return _NO_EDGE if node is None else (node, tensor.output_nr)
 
 
 def _history(tensor: torch.Tensor, until: Edge) -> Iterator[Edge]:

@@ -6,7 +6,8 @@ share memory. Stock treats every argument as a value of its own, which it may co
 In the order of a compile: ``inputs`` checks the graph's inputs for shared memory, ``bases``
 rewrites a launch of views, ``copies`` keeps the copies that a launch makes necessary, ``launches``
 lowers what was rewritten, ``dead_code`` keeps it there, and ``frames`` has later calls checked.
-``donations`` keeps the backward pass out of a written input, and ``no_ops`` keeps ``x * 1`` a copy.
+``donations`` and ``old_values`` keep the backward pass out of a written input.
+``no_ops`` keeps ``x * 1`` a copy.
 What none of them can make right goes to ``eager``.
 """
 
@@ -28,6 +29,7 @@ from . import (
     inputs,
     launches,
     no_ops,
+    old_values,
     roots,
 )
 
@@ -39,6 +41,7 @@ def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextMa
     bases.write_through_bases(context, patches)
     no_ops.keep_as_copies(context, patches)
     copies.keep_copies(context, patches)
+    old_values.never_compute_again(context, patches)
     launches.decompose(context, patches)
     dead_code.keep_launches(context, patches)
     donations.spare_written_inputs(patches)

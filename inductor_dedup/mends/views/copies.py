@@ -1,9 +1,8 @@
 """Keeps the copies that Inductor would drop as no-ops, though a kernel's write would show it.
 
 - A copy of a graph's input that was taken before a kernel overwrites that input. Whatever uses it
-  later, such as the backward graph, would see the new values. Torch 2.15 keeps the copy, but its
-  backward graph may still make it again from the input, and a host's own pass, such as vLLM's, may
-  drop it. No release up to 2.16 makes this needless.
+  later, such as the backward graph, would see the new values. Torch 2.15 keeps the copy, but a
+  host's own pass, such as vLLM's, may still drop it. No release up to 2.16 makes this needless.
 - A copy that gives a result memory of its own, as in ``y.clone(), y.clone()``. The kernel may come
   after the graph. Needless from torch 2.16.
 """
@@ -14,42 +13,31 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.fx import Graph, Node
 
 from ...context import Context
 from ...support.patching import Patches, Stock, find
-from ...tracing.no_ops import copies_that_would_merge
+from ...tracing.no_ops import copies_that_would_merge, storage_at
 from .compiles import or_eager
+from .old_values import overwritten_inputs
 
 if TYPE_CHECKING:
     from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
 
 _PASSES = "torch._inductor.fx_passes.post_grad"
-_functional = find("torch._higher_order_ops.triton_kernel_wrap:triton_kernel_wrapper_functional")
-_MUST_SAVE = find("torch.utils.checkpoint:CheckpointPolicy.MUST_SAVE")
 _NO_OPS = find(f"{_PASSES}:noop_registry")
-_storage = find("torch._inductor.fx_utils:get_node_storage")
-
-
-def overwritten_inputs(graph: Graph) -> set[int]:
-    """The storages that a functional graph writes at its end."""
-    stores = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    return {_storage(store.args[0]) for store in stores} - {None}
 
 
 def _copies_in(graph: Graph) -> list[Node]:
     """The nodes that may be mere copies of an input which the graph overwrites."""
-    if not graph.find_nodes(op="call_function", target=_functional):
-        return []
     overwritten = overwritten_inputs(graph)
     copies = []
     for node in graph.nodes if overwritten else ():
-        if node.target in _NO_OPS and _storage(node) not in overwritten:  # a view is no copy
+        if node.target in _NO_OPS and storage_at(node) not in overwritten:  # a view is no copy
             where = _NO_OPS[node.target][1]
             source = node.args[where] if isinstance(where, int) else node.all_input_nodes[0]
-            if isinstance(source, Node) and _storage(source) in overwritten:
+            if isinstance(source, Node) and storage_at(source) in overwritten:
                 copies.append(node)
     return copies
 
@@ -66,10 +54,8 @@ def _disguised(target: Callable[..., Any]) -> Callable[..., Any]:
 @contextlib.contextmanager
 def _hiding_copies(graph: Graph) -> Iterator[None]:
     with or_eager():
-        of_inputs = _copies_in(graph)
-        targets = {node: node.target for node in (*of_inputs, *copies_that_would_merge(graph))}
-    for node in of_inputs:
-        node.meta["recompute"] = _MUST_SAVE  # or the backward graph would make it again
+        copies = (*_copies_in(graph), *copies_that_would_merge(graph))
+        targets = {node: node.target for node in copies}
     for node, target in targets.items():
         node.target = _disguised(target)
     try:

@@ -20,7 +20,7 @@ from ...context import Context
 from ...support.patching import Patches, Stock
 from ...tracing.no_ops import is_neutral, returned_storages, storage_at
 from .compiles import or_eager
-from .copies import overwritten_inputs
+from .old_values import overwritten_inputs
 
 
 def _at_risk(graph: Graph, constants: Container[Node]) -> list[Node]:

@@ -1,0 +1,66 @@
+"""Saves for the backward pass what a graph has computed from an input that it then overwrites.
+
+To save memory, the backward graph computes cheap values again from the graph's inputs. It would
+read what a kernel has written there since. No release up to torch 2.16 makes this needless.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ...context import Context
+from ...support.patching import Patches, Stock, find
+from ...tracing.no_ops import storage_at
+from .compiles import or_eager
+
+_HOPS = "torch._higher_order_ops"
+_LAUNCH = find(f"{_HOPS}.triton_kernel_wrap:triton_kernel_wrapper_functional")
+_WRITING_OPS = [find(f"{_HOPS}.auto_functionalize:auto_functionalized{v}") for v in ("", "_v2")]
+_MUST_SAVE = find("torch.utils.checkpoint:CheckpointPolicy.MUST_SAVE")
+
+
+def _is_backward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def overwritten_inputs(graph: Graph) -> set[int | None]:
+    """The storages that a functional graph writes at its end, if it may launch a kernel.
+
+    A custom op may hide one. Torch keeps their writes right where there is no backward pass.
+    """
+
+    def calls(target: Any) -> list[Node]:
+        return list(graph.find_nodes(op="call_function", target=target))
+
+    if calls(_LAUNCH) or (any(map(calls, _WRITING_OPS)) and any(map(_is_backward, graph.nodes))):
+        return {storage_at(store.args[0]) for store in calls(torch.ops.aten.copy_.default)} - {None}
+    return set()
+
+
+def _readers_of_old_values(graph: Graph) -> list[Node]:
+    """The forward pass's ops that read an overwritten input, or a view of it."""
+    overwritten = overwritten_inputs(graph)
+    return [
+        node
+        for node in (graph.nodes if overwritten else ())
+        if node.op == "call_function"
+        and not _is_backward(node)
+        and not isinstance(node.meta.get("val"), torch.SymInt)
+        and storage_at(node) not in overwritten
+        and not overwritten.isdisjoint(map(storage_at, node.all_input_nodes))
+    ]
+
+
+def never_compute_again(context: Context, patches: Patches) -> None:
+    """Act where each of torch's partitioners marks what it must save."""
+
+    def mark(original: Stock, joint: GraphModule) -> None:
+        original(joint)
+        with or_eager():
+            for node in _readers_of_old_values(joint.graph) if context.enabled() else ():
+                node.meta["recompute"] = _MUST_SAVE
+
+    patches.wrap("torch._functorch.partitioners:force_save_bw_mutation_src", mark, "joint_module")
