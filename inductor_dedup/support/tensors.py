@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from .patching import find
 
+_is_wrapper = find("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
 _is_transformed = find("torch:_C._functorch.is_functorch_wrapped_tensor")
 _unwrapped = find("torch:_C._functorch.get_unwrapped")
 
@@ -53,6 +55,17 @@ def storage_of(tensor: torch.Tensor) -> int:
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:
     """Everything from a real tensor's first element to its last, as one flat view."""
     return tensor.detach().as_strided([span(tensor) if tensor.numel() else 0], [1])
+
+
+def plain_tensors(value: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors that hold the memory of ``value``, each with the expression that leads to it."""
+    if not isinstance(value, torch.Tensor):
+        return
+    if _is_wrapper(value):
+        for attribute in value.__tensor_flatten__()[0]:
+            yield from plain_tensors(getattr(value, attribute), f"{name}.{attribute}")
+    elif value.layout == torch.strided and not value.is_nested:
+        yield name, value
 
 
 def grad_fn_of(tensor: torch.Tensor) -> Any:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
 
 from inductor_dedup import testing
 
@@ -24,6 +25,15 @@ def process_group(device):
     )
     yield
     dist.destroy_process_group()
+
+
+def test_slices_of_a_sharded_input_leave_its_graph_whole(device):
+    x = torch.ones(4, 4, device=device, requires_grad=True)
+    sharded = DTensor.from_local(2 * x, init_device_mesh(device, (1,)), [Shard(0)])
+    halves = torch.compile(lambda d: ((local := d.to_local())[:2], local[2:]), fullgraph=True)
+    first, second = halves(sharded)
+    (first.sum() + 3 * second.sum()).backward()
+    assert x.grad[:, 0].tolist() == [2, 2, 6, 6]
 
 
 def two_blocks(device):

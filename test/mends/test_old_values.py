@@ -1,4 +1,4 @@
-"""The backward pass has what was computed from an input before a kernel overwrote that input."""
+"""What is computed from an input before a kernel overwrites it has the old values."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from cases import ramp
 from support import restart
+from torch.utils.checkpoint import checkpoint
 
 import inductor_dedup
 
@@ -59,3 +60,40 @@ def test_also_if_the_input_has_a_gradient_and_dynamic_sizes(device, installed):
     program = program_of(lambda state: 3 * state, launch)
     got = gradients(torch.compile(program, dynamic=True), device, state_has_one=True)
     torch.testing.assert_close(got, gradients(program, device, state_has_one=True))
+
+
+def test_also_with_no_budget_for_saved_tensors(device, installed):
+    program = program_of(torch.sin, launch)
+    with torch._functorch.config.patch(activation_memory_budget=0):
+        got = gradients(torch.compile(program), device)
+    torch.testing.assert_close(got, gradients(program, device))
+
+
+@pytest.mark.parametrize("write", [launch, hidden_launch], ids=["launch", "custom op"])
+def test_a_checkpointed_block_may_write_an_input(write, device, installed):
+    def program(x, state):
+        def block(x):
+            y = x.sin()
+            write(state)
+            return y.cos()
+
+        return checkpoint(block, x, use_reentrant=False)
+
+    got = gradients(torch.compile(program), device)[0]
+    torch.testing.assert_close(got, gradients(program, device)[0])
+
+
+def test_a_value_is_computed_before_a_custom_op_overwrites_its_source(device):
+    def program(x, state):
+        old = 2 * state
+        y = x.view(2, 4).t() @ x.view(2, 4)
+        hidden_launch(state)
+        return y.view(2, 8) + old
+
+    def result(program):
+        return program(ramp(8, device).requires_grad_(), ramp(8, device))
+
+    assert not torch.allclose(result(torch.compile(program)), result(program))
+    restart()
+    inductor_dedup.install(strict=True)
+    torch.testing.assert_close(result(torch.compile(program)), result(program))

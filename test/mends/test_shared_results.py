@@ -103,15 +103,39 @@ def writing_a_twin(x, is_copy):
     return y + 2 * other
 
 
+def transposing_a_twin(x):
+    y = x.view(2, 4).sin()
+    flat = y.view(-1, 4)
+    torch._dynamo.graph_break()
+    flat += 1
+    return flat.t(), y
+
+
+def in_a_function(program):
+    return function(lambda ctx, *args: program(*args), None).apply
+
+
+PLACES = {
+    "outside": lambda program: program,
+    "in inference mode": torch.inference_mode(),
+    "in a Function": in_a_function,
+}
+
+
+@pytest.mark.filterwarnings("ignore::inductor_dedup.MiscompileWarning")
+def test_a_function_may_return_a_view_of_a_written_twin(device, installed):
+    got = in_a_function(torch.compile(transposing_a_twin))(ramp(8, device))
+    torch.testing.assert_close(got, transposing_a_twin(ramp(8, device)))
+
+
 @pytest.mark.filterwarnings("ignore::inductor_dedup.MiscompileWarning")
 @pytest.mark.parametrize("calls", [((8, False), (8, True), (9, False)), ((8, True), (8, False))])
-@pytest.mark.parametrize("is_in_a_function", [False, True])
-def test_a_later_graph_may_write_a_twin(is_in_a_function, calls, device):
+@pytest.mark.parametrize("place", PLACES)
+def test_a_later_graph_may_write_a_twin(place, calls, device):
     def check():
-        compiled = torch.compile(writing_a_twin)
-        Outer = function(lambda ctx, *args: compiled(*args), None)
+        compiled = PLACES[place](torch.compile(writing_a_twin))
         for size, is_copy in calls:
-            got = (Outer.apply if is_in_a_function else compiled)(ramp(size, device), is_copy)
+            got = compiled(ramp(size, device), is_copy)
             torch.testing.assert_close(got, writing_a_twin(ramp(size, device), is_copy))
 
     check()  # which leaves stock's entries in the caches

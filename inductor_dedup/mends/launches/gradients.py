@@ -8,9 +8,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch.fx import Graph
+
 from ...context import Context
 from ...support.patching import Patches, Stock, find
-from ...support.tensors import storage_if_any
+from ...support.tensors import plain_tensors, storage_if_any
+from ...tracing.graphs import results_of
 from ...tracing.launch import fake_value
 from ...tracing.no_ops import input_storages
 from . import (
@@ -30,10 +34,16 @@ _Fake = find("torch._subclasses:FakeTensor")
 _Unsupported = find("torch._dynamo.exc:Unsupported")
 
 
-def _plain_tensors(variables: Sequence[Any]) -> dict[int, Any]:
-    """By place, the fake tensors that are strided, and that no subclass or transform wraps."""
+def _plain_results(variables: Sequence[Any], graph: Graph) -> dict[int, Any]:
+    """By place, the fake tensors that are strided, and that no subclass or transform wraps.
+
+    AOTAutograd does not follow a view into an input such as a DTensor, so those are left out too.
+    """
+    inputs = (each for node in graph.find_nodes(op="placeholder") for each in results_of(node))
+    inside = (tensor for each in inputs for name, tensor in plain_tensors(each) if name)
+    others = {None, *map(storage_if_any, inside)}
     values = enumerate(map(fake_value, variables))
-    return {at: each for at, each in values if isinstance(each, _Fake) and storage_if_any(each)}
+    return {at: v for at, v in values if isinstance(v, _Fake) and storage_if_any(v) not in others}
 
 
 def attach(context: Context, patches: Patches) -> None:
@@ -64,12 +74,12 @@ def attach(context: Context, patches: Patches) -> None:
 
     def call_graph(original: Stock, output: Any, tx: Any, rv: Any, root: Any) -> Any:
         """The end of every graph. ``rv`` are its results."""
-        if not context.enabled() or output.export:
+        if not context.enabled() or output.export or torch.is_inference_mode_enabled():
             return original(output, tx, rv, root)
         is_wrong = False
         afterwards = []
         with context.faults.catching("launches"):
-            results = _plain_tensors(rv)
+            results = _plain_results(rv, output.graph)
             of_inputs = input_storages(output.graph)
             is_wrong = shared_results.lose_a_gradient(results.values(), of_inputs)
             if found := twins.among(results, of_inputs):

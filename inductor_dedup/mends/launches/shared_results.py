@@ -47,7 +47,7 @@ def _function_behind(tensor: torch.Tensor, until: Edge = _NO_EDGE) -> Edge | Non
 def _is_from_a_split(tensor: torch.Tensor) -> bool:
     """AOTAutograd leaves the results of an op with several views as they are."""
     views = _history(tensor, until=_edge_of(tensor._base)) if tensor._base is not None else ()
-    return any(node.name().startswith(_SPLITS) for node, _ in views)
+    return any(type(node).__name__.startswith(_SPLITS) for node, _ in views)
 
 
 def _made_alone(aliases: list[Any]) -> int:

@@ -11,7 +11,7 @@ one object, because a later graph that writes one of two aliases is more often w
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -48,9 +48,10 @@ def among(results: Mapping[int, torch.Tensor], of_inputs: Container[int | None])
     return tuple(tuple(at) for alike in objects.values() for at in [*alike.values()][1:])
 
 
-def _renewed(results: Sequence[Any], twins: Twins, is_forward_mode_on: Callable[[], bool]) -> Any:
+def _renewed(results: Sequence[Any], twins: Twins, core: Any) -> Any:
     """Never called. Its bytecode goes into the user's frame, so it may name no global."""
-    if not is_forward_mode_on():  # which autograd turns off for a Function's `forward`
+    # Only a Function's `forward` and inference mode turn forward mode off.
+    if not core._C._is_fwd_grad_enabled() and not core.is_inference_mode_enabled():
         results = [*results]
         for places in twins:
             alias = results[places[0]].detach()
@@ -67,7 +68,7 @@ def renewing(twins: Twins, output: OutputGraph) -> list[Any]:
     code.store(names["results"])
     code.append_output(code.create_load_const(twins))
     code.store(names["twins"])
-    code.load_import_from("torch._C", "_is_fwd_grad_enabled")
-    code.store(names["is_forward_mode_on"])
+    code(output.root_tx.import_source("torch"))
+    code.store(names["core"])
     code.extend_output(_bytecode_of(_renewed, varname_map=names))
     return [*code.get_instructions(), code.create_delete(names["results"])]

@@ -7,7 +7,7 @@ In the order of a compile: ``inputs`` checks the graph's inputs for shared memor
 rewrites a launch of views, ``copies`` keeps the copies that a launch makes necessary, ``launches``
 lowers what was rewritten, ``dead_code`` keeps it there, and ``frames`` has later calls checked.
 ``donations`` and ``old_values`` keep the backward pass out of a written input.
-``no_ops`` keeps ``x * 1`` a copy.
+``no_ops`` keeps ``x * 1`` a copy, and ``early_reads`` keeps reads ahead of a custom op's write.
 What none of them can make right goes to ``eager``.
 """
 
@@ -25,6 +25,7 @@ from . import (
     dead_code,
     donations,
     eager,
+    early_reads,
     frames,
     inputs,
     launches,
@@ -42,6 +43,7 @@ def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextMa
     no_ops.keep_as_copies(context, patches)
     copies.keep_copies(context, patches)
     old_values.never_compute_again(context, patches)
+    early_reads.compute_first(context, patches)
     launches.decompose(context, patches)
     dead_code.keep_launches(context, patches)
     donations.spare_written_inputs(patches)

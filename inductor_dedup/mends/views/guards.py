@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...support.patching import find, find_function
+from ...support.tensors import plain_tensors
 from .compiles import Frame
 from .inputs import arrangement, name_of, overlaps
-from .memory import plain_tensors
 
 if TYPE_CHECKING:
     from torch._dynamo.guards import GuardBuilder

@@ -16,10 +16,11 @@ import torch
 
 from ...context import Context
 from ...support.patching import Patches, Stock
+from ...support.tensors import plain_tensors, same_layout
 from ...tracing import graphs
 from . import compiles
 from .compiles import OverlapError, or_eager
-from .memory import overlapping_pairs, place_of, plain_tensors, sharing_groups
+from .memory import overlapping_pairs, place_of, sharing_groups
 
 if TYPE_CHECKING:
     from torch._functorch._aot_autograd.runtime_wrappers import AOTSyntheticBaseWrapper
@@ -83,6 +84,11 @@ def _flattened(inputs: Sequence[Any], infos: Sequence[Any]) -> tuple[list[torch.
     return tensors, written
 
 
+def _writes_a_twin(tensors: Sequence[torch.Tensor], written: Iterable[int]) -> bool:
+    """Stock may have had one object for both, and its merge of two can fail at run time."""
+    return any(same_layout(tensors[a], tensors[b]) for a, b in overlaps(tensors, written))
+
+
 def _refusal(kernels: list[str], why: str) -> OverlapError:
     cause = f"its graph writes an input that shares memory with another input, and {why}"
     return OverlapError(", ".join(dict.fromkeys(kernels)) or "an autograd.Function", cause)
@@ -112,6 +118,8 @@ def check_inputs(context: Context, patches: Patches) -> None:
             infos = kwargs["fw_metadata"].input_info
             setattr(merger, _WRITTEN, [info.mutates_data for info in infos])
             shares_memory = bool(arrangement(*_flattened(inputs, infos)))
+            if graph.is_in_a_function and _writes_a_twin(*_flattened(inputs, infos)):
+                raise _refusal(graph.kernels, "both have the same elements")
         try:
             result = original(merger, function, inputs, *args, **kwargs)
         except (AssertionError, RuntimeError) as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,19 +12,7 @@ from ...support.tensors import certainly, storage_of
 
 _SHAPES = "torch.fx.experimental.symbolic_shapes"
 _DependsOnData = find(f"{_SHAPES}:GuardOnDataDependentSymNode")
-_is_wrapper = find("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
 _SEARCH_LIMIT = 10_000  # steps; slices of one tensor take a few for each dimension
-
-
-def plain_tensors(value: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors that hold the memory of ``value``, each with the expression that leads to it."""
-    if not isinstance(value, torch.Tensor):
-        return
-    if _is_wrapper(value):
-        for attribute in value.__tensor_flatten__()[0]:
-            yield from plain_tensors(getattr(value, attribute), f"{name}.{attribute}")
-    elif value.layout == torch.strided and not value.is_nested:
-        yield name, value
 
 
 class Place(NamedTuple):

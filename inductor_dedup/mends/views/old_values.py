@@ -6,6 +6,7 @@ read what a kernel has written there since. No release up to torch 2.16 makes th
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from ...support.patching import Patches, Stock, find
 from ...tracing.no_ops import storage_at
 from .compiles import or_eager
 
+_OLD_VALUE = "inductor_dedup_old_value"  # in a node's meta
+_PARTITIONERS = "torch._functorch.partitioners"
 _HOPS = "torch._higher_order_ops"
 _LAUNCH = find(f"{_HOPS}.triton_kernel_wrap:triton_kernel_wrapper_functional")
 _WRITING_OPS = [find(f"{_HOPS}.auto_functionalize:auto_functionalized{v}") for v in ("", "_v2")]
@@ -29,7 +32,7 @@ def _is_backward(node: Node) -> bool:
 def overwritten_inputs(graph: Graph) -> set[int | None]:
     """The storages that a functional graph writes at its end, if it may launch a kernel.
 
-    A custom op may hide one. Torch keeps their writes right where there is no backward pass.
+    A custom op may hide one. That counts only in training, so a host's passes keep their gains.
     """
 
     def calls(target: Any) -> list[Node]:
@@ -41,12 +44,16 @@ def overwritten_inputs(graph: Graph) -> set[int | None]:
 
 
 def _readers_of_old_values(graph: Graph) -> list[Node]:
-    """The forward pass's ops that read an overwritten input, or a view of it."""
+    """The forward pass's ops that read an overwritten input, or a view of it.
+
+    One in a checkpoint has a policy already, and eager mode too runs it again on the new values.
+    """
     overwritten = overwritten_inputs(graph)
     return [
         node
         for node in (graph.nodes if overwritten else ())
-        if node.op == "call_function"
+        if isinstance(node.target, torch._ops.OpOverload)
+        and "recompute" not in node.meta
         and not _is_backward(node)
         and not isinstance(node.meta.get("val"), torch.SymInt)
         and storage_at(node) not in overwritten
@@ -61,6 +68,14 @@ def never_compute_again(context: Context, patches: Patches) -> None:
         original(joint)
         with or_eager():
             for node in _readers_of_old_values(joint.graph) if context.enabled() else ():
-                node.meta["recompute"] = _MUST_SAVE
+                node.meta.update({"recompute": _MUST_SAVE, _OLD_VALUE: True})
 
-    patches.wrap("torch._functorch.partitioners:force_save_bw_mutation_src", mark, "joint_module")
+    def choose(original: Stock, joint: Graph, facts: object, memory_budget: float = 1) -> Any:
+        """With no budget at all, older releases save only the inputs, whatever is marked."""
+        if memory_budget == 0 and any(_OLD_VALUE in node.meta for node in joint.nodes):
+            memory_budget = sys.float_info.epsilon
+        return original(joint, facts, memory_budget)
+
+    patches.wrap(f"{_PARTITIONERS}:force_save_bw_mutation_src", mark, "joint_module")
+    parameters = "joint_graph", "node_info", "memory_budget"
+    patches.wrap(f"{_PARTITIONERS}:choose_saved_values_set", choose, *parameters)
