@@ -1,4 +1,4 @@
-"""Finds the user kernels that an FX graph launches."""
+"""Reads an FX graph: what its nodes gave when they were traced, and the kernels it launches."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from triton.runtime.jit import KernelInterface
 from ..support.dispatch import DEFINITIONS
 from ..support.origins import closure_of, is_users
 from ..support.patching import find
-from ..support.tensors import under_transforms
+from ..support.tensors import storage_if_any, under_transforms
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
 _LAUNCHES = [find(f"{_HOPS}:triton_kernel_wrapper_{kind}") for kind in ("mutation", "functional")]
@@ -35,10 +35,31 @@ def nodes_of(gm: GraphModule | None) -> Iterator[Node]:
         yield from graph.nodes
 
 
+def _traced_value(node: Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
 def results_of(node: Node) -> list[Any]:
     """The fake tensors and numbers that a node gave when it was traced."""
-    leaves: list[Any] = tree_leaves(node.meta.get("example_value", node.meta.get("val")))
+    leaves: list[Any] = tree_leaves(_traced_value(node))
     return leaves
+
+
+def tensor_at(node: Node) -> Any:
+    """The fake tensor that a node gave, or None if it gave anything else."""
+    return value if isinstance(value := _traced_value(node), torch.Tensor) else None
+
+
+def storage_at(node: Node) -> int | None:
+    return storage_if_any(tensor_at(node))
+
+
+def input_storages(graph: Graph) -> set[int | None]:
+    return set(map(storage_at, graph.find_nodes(op="placeholder"))) - {None}
+
+
+def returned_storages(graph: Graph) -> set[int | None]:
+    return set(map(storage_at, graph.output_node().all_input_nodes)) - {None}
 
 
 def described_results(node: Node) -> list[Any]:

@@ -7,13 +7,12 @@ and knows an op by its name.
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..support.tensors import certainly, same_layout, storage_if_any
-from .graphs import nodes_of
+from .graphs import input_storages, nodes_of, returned_storages, tensor_at
 
 _DROPS_NUMBERS = torch.__version__ >= "2.14.0.dev0"  # earlier releases drop only constant tensors
 _SUMS = ("add", "iadd", "radd", "sub", "isub", "subtract")
@@ -34,27 +33,9 @@ def _name(node: Node) -> str:
     return str(name).partition(".")[0].strip("_")
 
 
-def _tensor_at(node: Node) -> Any:
-    """The fake tensor that a node gives, or None."""
-    value = node.meta.get("example_value", node.meta.get("val"))
-    return value if isinstance(value, torch.Tensor) else None
-
-
-def storage_at(node: Node) -> int | None:
-    return storage_if_any(_tensor_at(node))
-
-
-def input_storages(graph: Graph) -> set[int | None]:
-    return set(map(storage_at, graph.find_nodes(op="placeholder"))) - {None}
-
-
-def returned_storages(graph: Graph) -> set[int | None]:
-    return set(map(storage_at, graph.output_node().all_input_nodes)) - {None}
-
-
 def is_neutral(node: Node, constants: Container[Node]) -> bool:
     """Whether ``node`` is a sum or product with one of ``constants``, or its neutral number."""
-    if (neutral := _NEUTRAL.get(_name(node))) is None or _tensor_at(node) is None:
+    if (neutral := _NEUTRAL.get(_name(node))) is None or tensor_at(node) is None:
         return False
     if _DROPS_NUMBERS and neutral in (*node.args, node.kwargs.get("other")):
         return True
@@ -68,7 +49,7 @@ def may_have_neutral_ops(gm: GraphModule) -> bool:
         if is_neutral(node, constants):
             return True
         name = _name(node)
-        read = [each for each in node.all_input_nodes if _tensor_at(each) is not None]
+        read = [each for each in node.all_input_nodes if tensor_at(each) is not None]
         if name == "to" or name.endswith("_as"):  # the other tensor lends only its form
             read = read[:1]
         is_derived = not constants.isdisjoint(node.all_input_nodes) and constants.issuperset(read)
@@ -90,13 +71,13 @@ def _copied_storages(node: Node) -> tuple[int, int] | None:
     """That of a copy which ``node`` makes, and that of its source. None if it does more."""
     if (name := _name(node)) not in _COPIES or not node.all_input_nodes:
         return None
-    copy = _tensor_at(node.all_input_nodes[0] if name == "setitem" else node)
+    copy = tensor_at(node.all_input_nodes[0] if name == "setitem" else node)
     if (target := storage_if_any(copy)) is None:
         return None
     is_rounded = name in _ROUNDINGS and copy.is_floating_point()
     if is_rounded or (name == "pow" and node.args[1:] != (1,)):
         return None
-    for source in map(_tensor_at, reversed(node.all_input_nodes)):
+    for source in map(tensor_at, reversed(node.all_input_nodes)):
         origin = storage_if_any(source)
         if origin is not None and origin != target and _is_alike(source, copy, node):
             return target, origin

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...support.patching import find
 from ...support.tensors import certainly, same_layout, span, storage_if_any
+from ...tracing.graphs import input_storages
 from ...tracing.launch import fake_value
 from ..eager_launches import never_compile
 from .marks import Marks
@@ -39,12 +40,6 @@ def _argument_for(marked: Any, given: Sequence[Any]) -> Any:
     return next((each for each in tensors if _is_the_same(fake_value(each), marked)), None)
 
 
-def _is_in_an_input(variable: Any, tx: InstructionTranslator) -> bool:
-    inputs = tx.output.root_tracer.input_name_to_proxy.values()
-    storages = (storage_if_any(each.node.meta.get("example_value")) for each in inputs)
-    return storage_if_any(fake_value(variable)) in storages
-
-
 def _marked_behind(result: Any, marks: Marks) -> Any:
     """The dirty tensor that a result with a gradient is, or None."""
     if not isinstance(result, _Tensor) or not fake_value(result).requires_grad:
@@ -57,7 +52,7 @@ def _corrected(result: Any, given: Sequence[Any], marks: Marks, tx: InstructionT
     marked = _marked_behind(result, marks)
     if marked is None or marks.is_non_differentiable(marked):
         return result
-    if _is_in_an_input(result, tx):
+    if storage_if_any(marked) in input_storages(tx.output.root_tracer.graph):
         raise _Unsupported(
             "inductor_dedup cannot compile an autograd.Function that marks an input of the graph "
             "dirty, because its gradient would be wrong. Pass it a clone."

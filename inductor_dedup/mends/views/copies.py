@@ -17,7 +17,8 @@ from torch.fx import Graph, Node
 
 from ...context import Context
 from ...support.patching import Patches, Stock, find
-from ...tracing.no_ops import copies_that_would_merge, storage_at
+from ...tracing.graphs import storage_at
+from ...tracing.no_ops import copies_that_would_merge
 from .compiles import or_eager
 from .old_values import overwritten_inputs
 

@@ -18,7 +18,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from ...context import Context
 from ...support.patching import Patches, Stock
-from ...tracing.no_ops import is_neutral, returned_storages, storage_at
+from ...tracing.graphs import returned_storages, storage_at
+from ...tracing.no_ops import is_neutral
 from .compiles import or_eager
 from .old_values import overwritten_inputs
 

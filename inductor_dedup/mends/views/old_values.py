@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ...context import Context
 from ...support.patching import Patches, Stock, find
-from ...tracing.no_ops import storage_at
+from ...tracing.graphs import storage_at
 from .compiles import or_eager
 
 _OLD_VALUE = "inductor_dedup_old_value"  # in a node's meta
