@@ -334,7 +334,7 @@ def check_faulty(device, **options):
     [
         (bases, "_holds"),
         (inputs, "sharing_groups"),
-        (copies, "_storage"),
+        (copies, "overwritten_inputs"),
         (launches, "_rewrite"),
         (launches, "_FixedLayout"),
         (guards, "_Guard"),
