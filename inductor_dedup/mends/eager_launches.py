@@ -18,11 +18,6 @@ _SKIP = find("torch._dynamo.types:FrameAction.SKIP")
 _WITH_ALL_THAT_IT_CALLS = find("torch._dynamo.types:FrameExecStrategy")(_SKIP, _SKIP)
 
 
-def never_compile(code: types.CodeType) -> None:
-    """Its frames run in eager mode, with all that they call. Dynamo may still inline it."""
-    _set_strategy(code, _WITH_ALL_THAT_IT_CALLS)
-
-
 def hide_from_dynamo(kernel: KernelInterface | None = None) -> None:
     """From now on, a launch that no graph holds runs as it does without ``torch.compile``.
 
@@ -34,4 +29,4 @@ def hide_from_dynamo(kernel: KernelInterface | None = None) -> None:
             if code := getattr(vars(owner).get(name), "__code__", None):
                 inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
                 for each in (code, *inner):  # `kernel[grid]` gives a lambda
-                    never_compile(each)
+                    _set_strategy(each, _WITH_ALL_THAT_IT_CALLS)

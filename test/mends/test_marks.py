@@ -159,8 +159,8 @@ def beside_its_detached_self(x, _):
 def dirty_under_no_grad(x, _):
     y = 3 * x
     with torch.no_grad():
-        Gating.apply(None, y)
-    return y * x
+        result = Gating.apply(None, y)
+    return y * x + result
 
 
 def dirty_inputs_that_overlap_only_at_first(x, _):
