@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from ..support.origins import is_compiled_call
 from ..support.patching import find
 from ..support.tensors import grad_fn_of
+from ..tracing.skipping import WITH_ALL_THAT_IT_CALLS, set_strategy
 
 __all__ = ["OutputGraph", "Translator"]
 
@@ -33,14 +34,11 @@ _inductor_settings = find("torch._inductor:config")
 _FrameResult = find("torch._dynamo.types:ConvertFrameReturn")
 _Strategy = find("torch._dynamo.types:FrameExecStrategy")  # for a frame, and for all that it calls
 _Action = find("torch._dynamo.types:FrameAction")
-_WITH_ALL_THAT_IT_CALLS = _Strategy(_Action.SKIP, _Action.SKIP)
 _ONLY_ITS_GRAPHS = _Strategy(_Action.RUN_ONLY, _Action.SKIP)
 _AS_USUAL = _Strategy(_Action.DEFAULT, _Action.DEFAULT)
 _graphs_of = find("torch._dynamo.eval_frame:_debug_get_cache_entry_list")
 _compiles_by_frame = find("torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER")
 _CompileContext = find("torch._guards:CompileContext")
-_set_strategy = find("torch._dynamo.eval_frame:set_code_exec_strategy")
-_codes_to_reset = find("torch._dynamo.convert_frame:input_codes")
 
 
 def translators(innermost: Translator) -> list[Translator]:
@@ -124,18 +122,9 @@ def running_frames() -> Iterator[FrameType]:
             return
 
 
-def never_compile(code: CodeType) -> None:
-    """Until torch's caches are reset, a frame of this code runs uncompiled, with all that it calls.
-
-    Dynamo still inlines it into a caller's graph, where it can.
-    """
-    _codes_to_reset.add(code)
-    _set_strategy(code, _WITH_ALL_THAT_IT_CALLS)
-
-
 def not_compiled(*, ever: bool) -> Any:
     """What has Dynamo run a frame uncompiled, with all that it calls: this once, or ``ever``."""
-    return _FrameResult(frame_exec_strategy=_WITH_ALL_THAT_IT_CALLS, apply_to_code=ever)
+    return _FrameResult(frame_exec_strategy=WITH_ALL_THAT_IT_CALLS, apply_to_code=ever)
 
 
 def no_more_graphs() -> Any:
@@ -144,4 +133,4 @@ def no_more_graphs() -> Any:
 
 
 def compile_as_usual(code: CodeType) -> None:
-    _set_strategy(code, _AS_USUAL)
+    set_strategy(code, _AS_USUAL)

@@ -30,6 +30,7 @@ from ..support.memo import Memo
 from ..support.patching import Patches, Stock
 from ..support.scoping import scoped
 from ..tracing.launch import translator_at_work
+from ..tracing.skipping import never_compile
 from . import dynamo
 from .dynamo import OutputGraph, Translator
 from .functions import Function, Functions
@@ -219,7 +220,7 @@ class Loops:
         function.is_compiled = False
         frame.lesson.as_written_because = why
         for code in filter(None, (function.forward, function.backward)):
-            dynamo.never_compile(code)
+            never_compile(code)
         because = f"Dynamo cannot trace {function.name} whole, and {why}"
         self._context.ledger.frames.left_uncompiled(function.forward, because)
 

@@ -11,11 +11,7 @@ import types
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction, KernelInterface
 
-from ..support.patching import find
-
-_set_strategy = find("torch._dynamo.eval_frame:set_code_exec_strategy")
-_SKIP = find("torch._dynamo.types:FrameAction.SKIP")
-_WITH_ALL_THAT_IT_CALLS = find("torch._dynamo.types:FrameExecStrategy")(_SKIP, _SKIP)
+from ..tracing.skipping import WITH_ALL_THAT_IT_CALLS, set_strategy
 
 
 def hide_from_dynamo(kernel: KernelInterface | None = None) -> None:
@@ -29,4 +25,4 @@ def hide_from_dynamo(kernel: KernelInterface | None = None) -> None:
             if code := getattr(vars(owner).get(name), "__code__", None):
                 inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
                 for each in (code, *inner):  # `kernel[grid]` gives a lambda
-                    _set_strategy(each, _WITH_ALL_THAT_IT_CALLS)
+                    set_strategy(each, WITH_ALL_THAT_IT_CALLS)

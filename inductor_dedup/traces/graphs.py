@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ..caches.aot_key import entries, refusals, unkeyed
+from ..caches.aot_key import entries, refusals
 from ..reporting.faults import CatchFaults
+from ..support.dispatch import is_custom_op, qualified_name
 from ..support.patching import Patches, Stock, find, find_function
 from ..support.scoping import scoped
 from ..tracing.declarations import kernel_facts
@@ -118,7 +119,7 @@ def _obstacles(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[str]:
     yield from refusals.about_decompositions(gm, decompositions())
     for node in nodes_of(gm):
         yield from refusals.about_a_node(node)
-        if unkeyed.is_custom_op(node.target) and is_under_a_transform(node):
+        if is_custom_op(node.target) and is_under_a_transform(node):
             yield f"the op {node.target} is under a torch.func transform"
     for value in inputs:
         if not isinstance(value, (torch.Tensor, torch.SymInt, torch.SymFloat, int, type(None))):
@@ -158,8 +159,8 @@ def watch(patches: Patches, catch_faults: CatchFaults) -> None:
         if trace := recording.current.get():
             with catch_faults():
                 trace.refusals += _obstacles(gm, inputs)
-                ops = (node.target for node in nodes_of(gm) if unkeyed.is_custom_op(node.target))
-                names = list(dict.fromkeys(map(unkeyed.qualified_name, ops)))
+                ops = (node.target for node in nodes_of(gm) if is_custom_op(node.target))
+                names = list(dict.fromkeys(map(qualified_name, ops)))
                 trace.graphs.append(Graph(_digest(gm), names, TableSize()))
                 setattr(output.tracing_context, _SLOT, trace.graphs[-1])
         return original(output, gm, inputs)

@@ -21,8 +21,8 @@ def weighing(ctx, first, second):
     return 2 * first + 7 * second.sum()
 
 
-def gradient(program, device, size=8):
-    x = ramp(size, device).requires_grad_()
+def gradient(program, device):
+    x = ramp(8, device).requires_grad_()
     loss = sum((place + 1) * result.sum() for place, result in enumerate(program(x)))
     return torch.autograd.grad(loss, x)[0]
 

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from ...fingerprint import source_of
-from ...support.dispatch import function_modes, python_kernels
+from ...support.dispatch import function_modes, is_custom_op, python_kernels, qualified_name
 from ...support.origins import closure_of, is_library, package_of
 from ...support.patching import find
 from ...tracing.declarations import jit_function
@@ -25,7 +25,7 @@ from ...tracing.graphs import (
     results_of,
     triton_op_name,
 )
-from .unkeyed import is_custom_op, is_plain, qualified_name, ties_between
+from .unkeyed import is_plain, ties_between
 
 if TYPE_CHECKING:
     from torch._functorch._aot_autograd.schemas import AOTConfig

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from ...support.dispatch import OPS, TORCHS_OPS
+from ...support.dispatch import is_custom_op
 from ...support.patching import find
 from ...support.tensors import storage_of
 from ...support.torch_state import state_that_chooses_ops
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, find("torch._subclasses:FakeTensor"))
-_OpOverload = find("torch._ops:OpOverload")
 
 
 class Tie(NamedTuple):
@@ -34,17 +33,6 @@ class Tie(NamedTuple):
 
 def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN and tensor.layout == torch.strided
-
-
-def qualified_name(op: Any) -> str:
-    """``namespace::name``, which all overloads of an op share."""
-    packet = op.overloadpacket if isinstance(op, _OpOverload) else op
-    return str(packet._qualified_op_name)
-
-
-def is_custom_op(target: object) -> bool:
-    """Whether ``target`` is an op that torch's own release does not fix."""
-    return isinstance(target, OPS) and not qualified_name(target).startswith(TORCHS_OPS)
 
 
 def ties_between(inputs: Sequence[Any]) -> tuple[Tie, ...] | None:

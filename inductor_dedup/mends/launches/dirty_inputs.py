@@ -18,7 +18,7 @@ from ...support.patching import find
 from ...support.tensors import certainly, same_layout, span, storage_if_any
 from ...tracing.graphs import input_storages
 from ...tracing.launch import fake_value
-from ..eager_launches import never_compile
+from ...tracing.skipping import never_compile
 from .marks import Marks
 
 if TYPE_CHECKING:

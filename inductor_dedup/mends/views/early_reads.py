@@ -10,11 +10,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.utils._pytree import tree_leaves
 
 from ...context import Context
-from ...support.dispatch import TORCHS_OPS
+from ...support.dispatch import is_custom_op
 from ...support.patching import Patches, Stock, find, find_function
 from .compiles import or_eager
 
@@ -35,8 +34,7 @@ def compute_first(context: Context, patches: Patches) -> None:
     def new_call(
         original: Stock, call: object, layout: object, op: Any, /, *args: Any, **kwargs: Any
     ) -> None:
-        is_custom = isinstance(op, torch._ops.OpOverload) and not op.name().startswith(TORCHS_OPS)
-        if is_custom and op._schema.is_mutable and context.enabled():
+        if is_custom_op(op) and op._schema.is_mutable and context.enabled():
             with or_eager():
                 tensors, others, unflatten = args[:3]
                 for name in _written_buffers(op, *unflatten(tensors, others)):

@@ -117,8 +117,9 @@ def check_inputs(context: Context, patches: Patches) -> None:
         with or_eager():
             infos = kwargs["fw_metadata"].input_info
             setattr(merger, _WRITTEN, [info.mutates_data for info in infos])
-            shares_memory = bool(arrangement(*_flattened(inputs, infos)))
-            if graph.is_in_a_function and _writes_a_twin(*_flattened(inputs, infos)):
+            tensors, written = _flattened(inputs, infos)
+            shares_memory = bool(arrangement(tensors, written))
+            if graph.is_in_a_function and _writes_a_twin(tensors, written):
                 raise _refusal(graph.kernels, "both have the same elements")
         try:
             result = original(merger, function, inputs, *args, **kwargs)
