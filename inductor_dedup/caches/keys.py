@@ -3,7 +3,8 @@
 Why it is safe: we only add to torch's keys. A graph without user kernels compiles to stock's code,
 so it keeps stock's key, unless it calls a custom op, may have a copy that we keep, or
 ``layers="all"``. So does one that gets its kernels only after its key is made, from a tensor
-subclass or a custom pass; there, the entry itself says who made it.
+subclass or a custom pass; there, the entry itself says who made it. In training,
+AOTAutograd's key is always ours, because we choose and mark some of the tensors that are saved.
 """
 
 from __future__ import annotations
@@ -11,11 +12,12 @@ from __future__ import annotations
 import contextvars
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from ..context import Context
@@ -29,6 +31,7 @@ from . import dynamo_keys
 from .key_parts import key_of, never_a_hit
 
 _AUTOGRAD = "torch._functorch._aot_autograd.autograd_cache"
+_set_grad_mode = find("torch:_C._set_grad_enabled")
 _ATTRIBUTE = "inductor_dedup"  # of a key's details, and of an entry
 # True inside a compile, for when Inductor finds a graph in its cache.
 _checking_hits = contextvars.ContextVar("checking_hits", default=False)
@@ -50,6 +53,13 @@ def _has_kernels(entry: object) -> bool:
     return "custom_kernel=True" in (getattr(entry, "source_code", None) or "")
 
 
+def _may_train(gm: GraphModule, inputs: Sequence[object]) -> bool:
+    """Whether AOTAutograd may give a graph a backward pass."""
+    if not any(isinstance(each, torch.Tensor) and each.requires_grad for each in inputs):
+        return False
+    return torch.is_grad_enabled() or any(n.target is _set_grad_mode for n in graphs.nodes_of(gm))
+
+
 def checking_hits() -> AbstractContextManager[None]:
     """Around a compile. An artifact that is loaded outside one is accepted whoever made it."""
     return scoped(_checking_hits, True)
@@ -65,7 +75,9 @@ class Keys:
         self._donated = find_function("torch._inductor.utils:get_donated_idxs")
         self._autograd_details = find(f"{_AUTOGRAD}:AOTAutogradCacheDetails")
         module = "torch._inductor.codecache"
-        patches.wrap(f"{module}:FxGraphHashDetails.__init__", self._new_key, "self", "gm")
+        patches.wrap(
+            f"{module}:FxGraphHashDetails.__init__", self._new_key, "self", "gm", "example_inputs"
+        )
         patches.wrap("torch._inductor.output_code:CompiledFxGraph.__init__", self._new_entry)
         hit = f"{module}:FxGraphCache.cache_hit_post_compile"
         patches.wrap(hit, self._hit, "graph", "cache_info")
@@ -87,8 +99,13 @@ class Keys:
 
     def _of_frames(self) -> str:
         """Our share of the key for a whole frame, which holds what Dynamo made of each launch."""
-        tracing_stages = sorted(self._context.active & {"launches", "hazards"})
+        tracing_stages = sorted(self._context.active & {"launches", "hazards", "saved"})
         return key_of("a frame", plug_in=self._of_installation(), tracing_stages=tracing_stages)
+
+    def _of_training(self) -> str:
+        """Our share of AOTAutograd's key for any graph with a backward pass."""
+        stages = sorted(self._context.active & {"views", "saved"})
+        return key_of("what is saved", source=_own_source(), stages=stages)
 
     def _may_differ_anyway(self, details: object, gm: GraphModule) -> bool:
         """Whether a graph without user kernels may compile to other code than stock's."""
@@ -130,11 +147,21 @@ class Keys:
         )
 
     def _new_key(
-        self, original: Stock, details: object, gm: GraphModule, *args: Any, **kwargs: Any
+        self,
+        original: Stock,
+        details: object,
+        gm: GraphModule,
+        example_inputs: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        original(details, gm, *args, **kwargs)
-        if self._context.enabled() and (addition := self._addition(details, gm)):
+        original(details, gm, example_inputs, *args, **kwargs)
+        if not self._context.enabled():
+            return
+        if addition := self._addition(details, gm):
             setattr(details, _ATTRIBUTE, addition)
+        if isinstance(details, self._autograd_details) and _may_train(gm, example_inputs):
+            setattr(details, f"{_ATTRIBUTE}_training", self._of_training())
 
     def _addition(self, details: object, gm: GraphModule) -> str | None:
         with self._context.faults.catching("keys"):

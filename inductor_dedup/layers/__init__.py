@@ -176,8 +176,9 @@ def attach(context: Context, patches: Patches) -> Wrapper:
             with scoped(_compiling, this):
                 return original(gm, args, **options)
 
-        def partition(*given: Any, **named: Any) -> tuple[GraphModule, GraphModule]:
-            forward, backward = options["partition_fn"](*given, **named)
+        def partition(joint: GraphModule, /, *given: Any, **named: Any) -> Any:
+            subgraphs.pass_on_marks(joint)
+            forward, backward = options["partition_fn"](joint, *given, **named)
             if this.folded is not None:
                 this.place_routines(forward, backward)
             return forward, backward

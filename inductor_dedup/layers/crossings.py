@@ -26,10 +26,11 @@ from torch.fx import GraphModule, Node
 
 from ..support.patching import find
 from ..support.tensors import certainly, same_layout
+from ..tracing.graphs import base_of, viewed
 from .finding.descriptions import layout_of
 from .finding.roles import is_convolution
 from .reasons import Reason
-from .routines import base_of, is_tensor, routine_op, viewed
+from .routines import is_tensor, routine_op
 from .subgraphs import routine_calls, routine_of
 
 aten = torch.ops.aten

@@ -7,7 +7,6 @@ made by whoever needs it: the caller for a result, and the backward routine for 
 from __future__ import annotations
 
 import functools
-import operator
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -19,13 +18,11 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..support.tensors import is_dense
-from ..tracing.graphs import inputs_first
+from ..tracing.graphs import EXPOSED, base_of, inputs_first, viewed
 from .finding.descriptions import layout_of, size_from
 from .finding.roles import fills
 from .reasons import Reason
 from .tracing import Traced, blank_like
-
-aten = torch.ops.aten
 
 Values = dict[Node, Any]
 """What the nodes of a piece's graphs are in the trace of the whole graph, at one call."""
@@ -52,13 +49,6 @@ def routine_op() -> torch._ops.OpOverload:
     return torch.ops.inductor_dedup.routine.default
 
 
-def viewed(node: Node) -> Node | None:
-    """What ``node`` is a view of."""
-    op = node.args[0].target if node.target is operator.getitem else node.target
-    is_view = getattr(op, "is_view", False) or op is aten._unsafe_view.default
-    return node.all_input_nodes[0] if is_view else None
-
-
 def _views_up_to(node: Node) -> list[Node]:
     """The views that lead from a base to ``node``, in order."""
     views = []
@@ -66,13 +56,6 @@ def _views_up_to(node: Node) -> list[Node]:
         views.append(node)
         node = source
     return views[::-1]
-
-
-def base_of(node: Node) -> Node:
-    """The node that owns the memory of ``node``."""
-    while source := viewed(node):
-        node = source
-    return node
 
 
 def is_tensor(node: object) -> bool:
@@ -232,6 +215,8 @@ def _save_bases(traced: Traced, sizes: list[Node]) -> tuple[list[Node], GraphMod
         copies[view] = graph.node_copy(view, copies.__getitem__)
     for node, stands_for in zip(tensors, saved, strict=False):
         copies[node] = copies[stands_for]
+        if EXPOSED in node.meta:
+            copies[base_of(stands_for)].meta[EXPOSED] = True
     graph.output(graph.graph_copy(traced.backward.graph, copies))
     return bases, GraphModule({}, graph)
 

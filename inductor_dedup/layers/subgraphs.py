@@ -8,6 +8,7 @@ from collections.abc import Container
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from ..tracing.graphs import EXPOSED, EXPOSED_OPERANDS
 from . import passes
 from .routines import ROUTINES, Routine, routine_op
 
@@ -23,6 +24,14 @@ def routine_calls(gm: GraphModule) -> list[Node]:
 
 def routine_of(call: Node) -> Routine:
     return ROUTINES[call.args[0]]
+
+
+def pass_on_marks(joint: GraphModule) -> None:
+    """Have each op tell which of its operands eager mode would not have saved."""
+    for call in routine_calls(joint):
+        pairs = zip(call.args[1], routine_of(call).inputs, strict=False)
+        if exposed := {operand for operand, given in pairs if EXPOSED in given.meta}:
+            call.meta[EXPOSED_OPERANDS] = exposed
 
 
 def is_ours(subgraph_name: object) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import types
 from collections.abc import Callable, Container, Iterator
 from typing import Any
@@ -21,6 +22,11 @@ _LAUNCHES = [find(f"{_HOPS}:triton_kernel_wrapper_{kind}") for kind in ("mutatio
 SIDE_TABLE = find(f"{_HOPS}:kernel_side_table")
 _registered_for = find("torch._library.simple_registry:singleton.find")
 _TRITON_OPS = find("torch._library.triton:triton_ops_to_kernels")
+
+EXPOSED = "inductor_dedup_exposed"
+"""In the meta of a saved tensor that eager mode would not save, and the program may overwrite."""
+EXPOSED_OPERANDS = "inductor_dedup_exposed_operands"
+"""In the meta of an op that stands for a backward graph: the nodes that it takes as such."""
 
 
 def graphs_of(gm: GraphModule | None) -> list[Graph]:
@@ -52,6 +58,25 @@ def tensor_at(node: Node) -> Any:
 
 def storage_at(node: Node) -> int | None:
     return storage_if_any(tensor_at(node))
+
+
+def viewed(node: Node) -> Node | None:
+    """What ``node`` is a view of."""
+    op = node.args[0].target if node.target is operator.getitem else node.target
+    is_view = getattr(op, "is_view", False) or op is torch.ops.aten._unsafe_view.default
+    return node.all_input_nodes[0] if is_view else None
+
+
+def base_of(node: Node) -> Node:
+    """The node that owns the memory of ``node``."""
+    while source := viewed(node):
+        node = source
+    return node
+
+
+def is_backward(node: Node) -> bool:
+    """Whether a node of AOTAutograd's joint graph was traced in the backward pass."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
 def input_storages(graph: Graph) -> set[int | None]:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import CodeType
+from typing import Any, TypeVar
 
-from ..support.patching import find
+from ..support.patching import Patches, Wrapper, find
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _SKIP = find("torch._dynamo.types:FrameAction.SKIP")
 WITH_ALL_THAT_IT_CALLS = find("torch._dynamo.types:FrameExecStrategy")(_SKIP, _SKIP)
 set_strategy = find("torch._dynamo.eval_frame:set_code_exec_strategy")
+_skip_code = find("torch._dynamo.eval_frame:skip_code")
 _codes_to_reset = find("torch._dynamo.convert_frame:input_codes")
 
 
@@ -19,3 +24,15 @@ def never_compile(code: CodeType) -> None:
     """
     _codes_to_reset.add(code)
     set_strategy(code, WITH_ALL_THAT_IT_CALLS)
+
+
+def untraced(function: F) -> F:
+    """As ``torch.compiler.disable``, at no cost in a call. For what runs in every step."""
+    set_strategy(function.__code__, WITH_ALL_THAT_IT_CALLS)
+    return function
+
+
+def wrap_in_every_step(patches: Patches, path: str, hook: Wrapper, *parameters: str) -> None:
+    """As ``patches.wrap_untraced``, for a stage that is attached once Dynamo is imported."""
+    patches.wrap(path, untraced(hook), *parameters)
+    _skip_code(find(path).__code__)

@@ -1,4 +1,4 @@
-"""What is computed from an input before a kernel overwrites it has the old values."""
+"""What is computed from an input before the graph overwrites it has the old values."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from cases import ramp
 from support import restart
+from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import inductor_dedup
@@ -45,15 +46,32 @@ def gradients(program, device, state_has_one=False):
     return *torch.autograd.grad(program(x, state).sum(), wanted), state
 
 
-@pytest.mark.parametrize("write", [launch, hidden_launch], ids=["launch", "custom op"])
+WRITES = {"launch": launch, "custom op": hidden_launch, "torch op": lambda state: state.add_(1)}
+
+
+@pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("read", READS)
 def test_the_gradient_is_eagers_where_stocks_is_not(read, write, device):
-    program = program_of(READS[read], write)
+    program = program_of(READS[read], WRITES[write])
     wanted = gradients(program, device)
     assert not torch.allclose(gradients(torch.compile(program), device)[0], wanted[0])
     restart()
     inductor_dedup.install(strict=True)
     torch.testing.assert_close(gradients(torch.compile(program), device), wanted)
+
+
+def test_batch_norm_keeps_stocks_code(device):
+    def step():
+        torch.compile(torch.nn.BatchNorm1d(4).to(device))(
+            ramp(8, device).view(2, 4)
+        ).sum().backward()
+
+    step()
+    restart()
+    inductor_dedup.install(strict=True)
+    counters.clear()
+    step()
+    assert counters["inductor"]["fxgraph_cache_hit"] == 2
 
 
 def test_also_if_the_input_has_a_gradient_and_dynamic_sizes(device, installed):

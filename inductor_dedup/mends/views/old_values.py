@@ -1,7 +1,8 @@
 """Saves for the backward pass what a graph has computed from an input that it then overwrites.
 
 To save memory, the backward graph computes cheap values again from the graph's inputs. It would
-read what a kernel has written there since. No release up to torch 2.16 makes this needless.
+read what a kernel or an op has written there since.
+No release up to torch 2.16 makes this needless.
 """
 
 from __future__ import annotations
@@ -14,32 +15,27 @@ from torch.fx import Graph, GraphModule, Node
 
 from ...context import Context
 from ...support.patching import Patches, Stock, find
-from ...tracing.graphs import storage_at
+from ...tracing.graphs import is_backward, storage_at
 from .compiles import or_eager
 
 _OLD_VALUE = "inductor_dedup_old_value"  # in a node's meta
 _PARTITIONERS = "torch._functorch.partitioners"
-_HOPS = "torch._higher_order_ops"
-_LAUNCH = find(f"{_HOPS}.triton_kernel_wrap:triton_kernel_wrapper_functional")
-_WRITING_OPS = [find(f"{_HOPS}.auto_functionalize:auto_functionalized{v}") for v in ("", "_v2")]
+_LAUNCH = find("torch._higher_order_ops.triton_kernel_wrap:triton_kernel_wrapper_functional")
 _MUST_SAVE = find("torch.utils.checkpoint:CheckpointPolicy.MUST_SAVE")
 
 
-def _is_backward(node: Node) -> bool:
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
-
-
 def overwritten_inputs(graph: Graph) -> set[int | None]:
-    """The storages that a functional graph writes at its end, if it may launch a kernel.
+    """The storages that a functional graph writes at its end, if it trains or launches a kernel.
 
-    A custom op may hide one. That counts only in training, so a host's passes keep their gains.
+    Any other graph is left alone, so a host's passes keep their gains.
     """
 
     def calls(target: Any) -> list[Node]:
         return list(graph.find_nodes(op="call_function", target=target))
 
-    if calls(_LAUNCH) or (any(map(calls, _WRITING_OPS)) and any(map(_is_backward, graph.nodes))):
-        return {storage_at(store.args[0]) for store in calls(torch.ops.aten.copy_.default)} - {None}
+    writes = calls(torch.ops.aten.copy_.default)
+    if writes and (calls(_LAUNCH) or any(map(is_backward, graph.nodes))):
+        return {storage_at(write.args[0]) for write in writes} - {None}
     return set()
 
 
@@ -54,7 +50,7 @@ def _readers_of_old_values(graph: Graph) -> list[Node]:
         for node in (graph.nodes if overwritten else ())
         if isinstance(node.target, torch._ops.OpOverload)
         and "recompute" not in node.meta
-        and not _is_backward(node)
+        and not is_backward(node)
         and not isinstance(node.meta.get("val"), torch.SymInt)
         and storage_at(node) not in overwritten
         and not overwritten.isdisjoint(map(storage_at, node.all_input_nodes))

@@ -1,0 +1,68 @@
+"""Tells ``watching`` of the tensors that an eager launch or a compiled graph is about to write."""
+
+from __future__ import annotations
+
+import contextvars
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ...support.patching import Patches, Stock
+from ...support.scoping import scoped
+from ...tracing.skipping import wrap_in_every_step
+from .stores import written_pointers
+from .watching import before_write, is_watched, watched
+
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
+
+
+# A graph has told what it writes, and no copy may be made while it is captured.
+_in_a_graph = contextvars.ContextVar("in_a_graph", default=False)
+_PLAIN = frozenset((int, float, bool, str, type(None)))
+
+
+def _pointers(args: Iterable[Any]) -> Iterator[Tensor]:
+    """The tensors of a launch, also those in a tuple, a descriptor or ``triton.reinterpret``."""
+    for arg in args:
+        if type(arg) in _PLAIN:
+            continue
+        if isinstance(arg, Tensor):
+            yield arg
+        elif isinstance(arg, tuple):
+            yield from _pointers(arg)
+        elif isinstance(base := getattr(arg, "base", None), Tensor):
+            yield base
+
+
+def announce_writes(patches: Patches) -> None:
+    written: weakref.WeakKeyDictionary[CompiledKernel, Sequence[bool]] = weakref.WeakKeyDictionary()
+
+    def launch(original: Stock, binary: CompiledKernel, grid: Any, stream: Any, *args: Any) -> Any:
+        if watched and not _in_a_graph.get():
+            pointers = list(_pointers(args))
+            if any(map(is_watched, pointers)):
+                if binary not in written:
+                    written[binary] = written_pointers(binary, len(pointers))
+                for tensor, is_written in zip(pointers, written[binary], strict=False):
+                    if is_written:
+                        before_write(tensor)
+        return original(binary, grid, stream, *args)
+
+    def run_graph(original: Stock, graph: Any, inputs: Sequence[Any]) -> Any:
+        if not watched:
+            return original(graph, inputs)
+        for position in graph.mutated_input_idxs:
+            if isinstance(inputs[position], Tensor) and inputs[position].layout == torch.strided:
+                before_write(inputs[position])
+        with scoped(_in_a_graph, True):
+            return original(graph, inputs)
+
+    # Triton calls this before each launch, also of a binary that the program has kept.
+    path = "triton.compiler:CompiledKernel.launch_metadata"
+    wrap_in_every_step(patches, path, launch, "self", "grid", "stream")
+    path = "torch._inductor.output_code:CompiledFxGraph.__call__"
+    wrap_in_every_step(patches, path, run_graph, "self", "inputs")
