@@ -74,9 +74,19 @@ def base_of(node: Node) -> Node:
     return node
 
 
-def is_backward(node: Node) -> bool:
-    """Whether a node of AOTAutograd's joint graph was traced in the backward pass."""
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+def backward_nodes(joint: Graph) -> set[Node]:
+    """The calls in AOTAutograd's joint graph that were traced in the backward pass.
+
+    Torch tags those, but not in an ``autograd.Function``. So we take all from the first one on.
+    """
+    gradients = {node for node in joint.find_nodes(op="placeholder") if "tangents" in node.target}
+    found: set[Node] = set()
+    for node in joint.nodes:
+        tag = node.meta.get("partitioner_tag") or ""
+        has_begun = found or "backward" in tag or not gradients.isdisjoint(node.all_input_nodes)
+        if has_begun and node.op == "call_function" and "forward" not in tag:
+            found.add(node)
+    return found
 
 
 def input_storages(graph: Graph) -> set[int | None]:

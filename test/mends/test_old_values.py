@@ -60,6 +60,26 @@ def test_the_gradient_is_eagers_where_stocks_is_not(read, write, device):
     torch.testing.assert_close(gradients(torch.compile(program), device), wanted)
 
 
+def test_also_if_all_of_the_backward_pass_is_a_functions(device, installed):
+    class Times(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, old):
+            ctx.save_for_backward(old)
+            return x * old
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0], None
+
+    def program(x, state):
+        old = state.sin()
+        state.add_(1)
+        return Times.apply(x, old)
+
+    got = gradients(torch.compile(program), device)
+    torch.testing.assert_close(got, gradients(program, device))
+
+
 def test_batch_norm_keeps_stocks_code(device):
     def step():
         torch.compile(torch.nn.BatchNorm1d(4).to(device))(

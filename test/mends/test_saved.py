@@ -238,7 +238,19 @@ def refill(state):
     add_into[(1,)](ramp(8, state.device), 1.0, state)
 
 
+class Times(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, state):
+        ctx.save_for_backward(state)
+        return x * state
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
 UNHARMED = {
+    "a Function saves it": (lambda x, state: Times.apply(x, state), bump),
     "it is only read": (sine, lambda state: add_into[(1,)](state, 1.0, torch.ones_like(state))),
     "eager reads the new values too": (torch.mul, bump),
     "eager reads a part of them": (lambda x, state: x[:6] * state[1:7], bump),

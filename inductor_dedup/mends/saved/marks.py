@@ -20,8 +20,8 @@ from ...support.tensors import certainly, span
 from ...tracing.graphs import (
     EXPOSED,
     EXPOSED_OPERANDS,
+    backward_nodes,
     base_of,
-    is_backward,
     storage_at,
     tensor_at,
     viewed,
@@ -57,8 +57,8 @@ def _asks_a_size(node: Node) -> bool:
 
 
 def _read_in_eager(joint: GraphModule, node: Node) -> list[Node]:
-    """The operands of a node that eager mode reads in the backward pass, or in a checkpoint."""
-    if _asks_a_size(node) or not (is_backward(node) or "recompute" in node.meta):
+    """The operands that eager mode reads too, of a node that it runs in the backward pass."""
+    if _asks_a_size(node):
         return []
     if node.target is _REGION:  # which has been partitioned, and so marked, already
         region, _, *operands = node.args
@@ -75,7 +75,8 @@ def _eager_reads(joint: GraphModule, results: int) -> _Reads:
     """Asked before Inductor's passes, which drop copies: eager mode saves the copy."""
     reachable = set(map(storage_at, _reachable(joint.graph, results)))
     reads: _Reads = defaultdict(list)
-    for node in joint.graph.nodes:
+    checkpointed = {node for node in joint.graph.nodes if "recompute" in node.meta}
+    for node in backward_nodes(joint.graph) | checkpointed:
         for operand in _read_in_eager(joint, node):
             if (storage := storage_at(operand)) in reachable:
                 reads[storage].append(tensor_at(operand))

@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ...context import Context
 from ...support.patching import Patches, Stock, find
-from ...tracing.graphs import is_backward, storage_at
+from ...tracing.graphs import backward_nodes, storage_at
 from .compiles import or_eager
 
 _OLD_VALUE = "inductor_dedup_old_value"  # in a node's meta
@@ -34,7 +34,7 @@ def overwritten_inputs(graph: Graph) -> set[int | None]:
         return list(graph.find_nodes(op="call_function", target=target))
 
     writes = calls(torch.ops.aten.copy_.default)
-    if writes and (calls(_LAUNCH) or any(map(is_backward, graph.nodes))):
+    if writes and (calls(_LAUNCH) or backward_nodes(graph)):
         return {storage_at(write.args[0]) for write in writes} - {None}
     return set()
 
@@ -44,13 +44,15 @@ def _readers_of_old_values(graph: Graph) -> list[Node]:
 
     One in a checkpoint has a policy already, and eager mode too runs it again on the new values.
     """
-    overwritten = overwritten_inputs(graph)
+    if not (overwritten := overwritten_inputs(graph)):
+        return []
+    backward = backward_nodes(graph)
     return [
         node
-        for node in (graph.nodes if overwritten else ())
+        for node in graph.nodes
         if isinstance(node.target, torch._ops.OpOverload)
         and "recompute" not in node.meta
-        and not is_backward(node)
+        and node not in backward
         and not isinstance(node.meta.get("val"), torch.SymInt)
         and storage_at(node) not in overwritten
         and not overwritten.isdisjoint(map(storage_at, node.all_input_nodes))
