@@ -74,7 +74,8 @@ def wrap_launches(context: Wiring, patches: Patches) -> None:
 def wrap_analyses(context: Wiring, patches: Patches) -> None:
     """Act each time that torch asks which pointers a launch writes."""
     # Imported here, so that a torch which breaks one of them spares the other hooks.
-    from .mends import failed_analysis
+    from .mends import failed_analysis, hidden_stores
+    from .mends.scalars.analysis import renumber
     from .tracing.analysis_calls import AnalysisCall, intercept_analysis
 
     stages = context.attached
@@ -85,7 +86,16 @@ def wrap_analyses(context: Wiring, patches: Patches) -> None:
         written = stages.analyse.written(call) if stages.analyse else call.stock()
         return failed_analysis.completed(call, written) if "define" in context.active else written
 
+    def parse(original: Stock, module: Any) -> Any:
+        functions = original(module)
+        if context.enabled() and "define" in context.active:
+            hidden_stores.add_to(functions, module)  # if it fails, torch counts all as written
+        renumber(functions)
+        return functions
+
     intercept_analysis(patches, analyse)
+    path = "torch._higher_order_ops.triton_kernel_wrap:ttir_to_functions"
+    patches.wrap(path, parse, "ttir_module")
 
 
 def wrap_kernel_texts(context: Wiring, patches: Patches) -> None:

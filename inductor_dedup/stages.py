@@ -60,7 +60,7 @@ TABLE = (  # in the order of attaching
     Stage("eager", "tuning.eager:EagerTuner", moment=Moment.TRITON),
     Stage("views", "mends.views:attach", changes_output=True),
     Stage("names", "mends.names:CompleteDefinitions", (*_DEFINED, "text_hook"), True),
-    Stage("scalars", "mends.scalars:attach", _DEFINED, changes_output=True),
+    Stage("scalars", "mends.scalars:attach", (*_DEFINED, "analysis_hook"), True),
     Stage("saved", "mends.saved:attach"),
     Stage("op_keys", "mends.op_keys:OpLaunches"),
     Stage("launches", "mends.launches:attach", _TRACED),

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import inductor_dedup
 from inductor_dedup import testing
+from inductor_dedup.mends import saved
 
 
 @triton.jit
@@ -47,9 +48,21 @@ def bump_by_binary(target):
     bump(target, gain=0.0)[1, 1, 1](torch.ones_like(target), 1.0, target)
 
 
-@torch.library.custom_op("saved::bump", mutates_args=["target"])
-def bump_by_op(target: torch.Tensor) -> None:
-    bump(target)
+OWN_STATE = []
+
+
+@torch.library.custom_op("saved::bump_own", mutates_args=())
+def bump_own_state(x: torch.Tensor) -> torch.Tensor:
+    bump(OWN_STATE.pop())
+    return x.clone()
+
+
+bump_own_state.register_fake(torch.empty_like)
+
+
+def bump_as_an_ops_own_state(state):
+    OWN_STATE.append(state)
+    torch.compile(lambda x: bump_own_state(x) + 1)(torch.ones_like(state))
 
 
 def sine(x, state):
@@ -58,11 +71,14 @@ def sine(x, state):
 
 @pytest.fixture
 def copies(monkeypatch):
-    """The size in bytes of each storage that has been cloned."""
-    sizes, clone = [], torch.UntypedStorage.clone
-    monkeypatch.setattr(
-        torch.UntypedStorage, "clone", lambda self: sizes.append(self.nbytes()) or clone(self)
-    )
+    """The size in bytes of each copy that the stage makes."""
+    sizes, elements = [], saved.copies._elements
+
+    def noting(*args):
+        sizes.append((copy := elements(*args)).untyped_storage().nbytes())
+        return copy
+
+    monkeypatch.setattr(saved.copies, "_elements", noting)
     return sizes
 
 
@@ -117,6 +133,7 @@ WRITES = {
         torch.ones_like(state), 1.0, triton.reinterpret(state.view(torch.int32), tl.float32)
     ),
     "a kernel that torch cannot analyse": lambda state: add_in_assembly[(1,)](state),
+    "a later graph's op that holds it": bump_as_an_ops_own_state,
     "a later graph": lambda state: torch.compile(lambda t: bump(t) and None)(state),
 }
 
@@ -126,6 +143,22 @@ def test_what_writes(write, device, installed, copies):
     got = gradient(torch.compile(sine), device, WRITES[write])
     torch.testing.assert_close(got, gradient(sine, device))
     assert copies == [32]
+
+
+def test_a_branch(device, installed):
+    compiled = torch.compile(
+        lambda x, state: torch.cond(x.sum() > -99, sine, torch.add, (x, state))
+    )
+    torch.testing.assert_close(gradient(compiled, device), gradient(sine, device))
+
+
+def test_a_hook_may_look_at_the_saved_tensors(device, installed):
+    def function(x, state):
+        result = torch.compile(sine)(x, state)
+        result.register_hook(lambda _: result.grad_fn.saved_tensors and None)
+        return result
+
+    torch.testing.assert_close(gradient(function, device), gradient(sine, device))
 
 
 def test_a_launch_after_a_graph_break(device, installed):
@@ -167,7 +200,7 @@ def in_a_checkpoint(block, *args):
 
 
 def offloaded(block, *args):
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):
         return block(*args)
 
 
@@ -179,6 +212,7 @@ def test_each_call_gets_the_values_of_its_time(run, device, installed):
             for _ in range(3):
                 x = function(x, state)
                 bump(state)
+            function(x, state)  # which gets no gradient
             return x.cos()
 
         loss = run(block, x := ramp(8, device).requires_grad_(), ramp(8, device)).sum()
@@ -267,13 +301,52 @@ def test_nothing_is_copied_if(case, device, installed, copies):
     assert copies == []
 
 
-def test_a_strided_part_is_copied_without_the_rest(device, installed, copies):
-    def part(device):
-        return ramp(1000, device)[100:116:2]
+def test_a_copy_has_no_gaps_and_no_repeats(device, installed, copies):
+    def gradient_of(function):
+        buffer = ramp(1000, device)
+        result = function(x := ramp(8, device).requires_grad_(), buffer[100:900:100].expand(3, 8))
+        bump(buffer[200:208])
+        return torch.autograd.grad(result.sum(), x)
 
-    got = gradient(torch.compile(sine), device, lambda state: bump(state._base[100:108]), part)
-    torch.testing.assert_close(got[0], part(device).sin())
-    assert copies == [15 * 4]
+    torch.testing.assert_close(gradient_of(torch.compile(sine)), gradient_of(sine))
+    assert copies == [32]
+
+
+def test_inputs_that_shared_memory_only_in_the_first_call(device, installed):
+    compiled = torch.compile(lambda x, state, other: sine(x, state) + other * x.square())
+    x, other = ramp(8, device).requires_grad_(), ramp(8, device)
+    compiled(x, other.detach(), other)
+    got, _ = gradient(lambda x, state: compiled(x, state, other), device)
+    torch.testing.assert_close(got, other.sin() + 2 * other * x)
+
+
+def test_a_graph_that_is_split_for_ddp(device, installed):
+    class Model(torch.nn.ModuleList):
+        def forward(self, x, state):
+            for layer in self:
+                x = sine(layer(x).view(-1, 8), state).flatten()
+            return x
+
+    def gradients(run):
+        loss = run(ramp(512, device) / 512, state := ramp(8, device)).sum()
+        bump(state)
+        model.zero_grad()
+        loss.backward()
+        return [each.grad.clone() for each in model.parameters()]
+
+    model = Model(torch.nn.Linear(512, 512) for _ in range(3)).to(device)
+    wanted = gradients(model)
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        ddp = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+        with testing.record() as seen, ddp.no_sync():
+            got = gradients(torch.compile(ddp))
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+    assert len(seen.modules) > 2
 
 
 def test_nothing_is_watched_or_kept_after_the_backward_pass(device, installed, copies):

@@ -5,8 +5,8 @@ the sine again in its backward pass. Autograd notices if a torch op overwrites `
 but not if a kernel does. No release up to torch 2.16 makes this needless.
 
 ``marks`` finds such saved tensors while a graph is compiled, and changes none of its code.
-``watching`` copies one just before it is overwritten, and gives the backward pass that copy.
-``writers`` tells it of each launch or graph that is about to write a tensor.
+``watching`` has ``copies`` copy one before it is written, and gives the backward pass that copy.
+``writers`` tells it of each launch or graph that is about to write a tensor, and asks ``stores``.
 """
 
 from __future__ import annotations

@@ -30,9 +30,12 @@ from ...tracing.graphs import (
 _POSITIONS = "inductor_dedup_exposed"  # of AOTAutograd's facts about a graph, which it caches
 _TracingContext = find("torch._guards:TracingContext")
 _REGION = torch.ops.higher_order.invoke_subgraph  # a call of a `nested_compile_region`
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")  # their backward pass repeats them
 
-_Reads = dict[int | None, list[torch.Tensor]]
-"""What eager mode's backward pass reads of each storage that the program can reach."""
+_Memory = tuple[int | None, str | None]
+"""A storage, and the input that leads to it. Two inputs may share one only in the first call."""
+_Reads = dict[_Memory, list[torch.Tensor]]
+"""What eager mode's backward pass reads of the memory that the program can reach."""
 
 
 def exposed_positions(facts: object) -> tuple[int, ...]:
@@ -52,13 +55,17 @@ def _reachable(graph: Graph, results: int) -> list[Node]:
     return [node for node in nodes if isinstance(node, Node) and storage_at(node) is not None]
 
 
+def _input_behind(node: Node) -> str | None:
+    return base.name if (base := base_of(node)).op == "placeholder" else None
+
+
 def _asks_a_size(node: Node) -> bool:
     return str(node.target).startswith("aten.sym_")
 
 
 def _read_in_eager(joint: GraphModule, node: Node) -> list[Node]:
     """The operands that eager mode reads too, of a node that it runs in the backward pass."""
-    if _asks_a_size(node):
+    if _asks_a_size(node) or str(node.target) in _CONTROL_FLOW:
         return []
     if node.target is _REGION:  # which has been partitioned, and so marked, already
         region, _, *operands = node.args
@@ -79,7 +86,7 @@ def _eager_reads(joint: GraphModule, results: int) -> _Reads:
     for node in backward_nodes(joint.graph) | checkpointed:
         for operand in _read_in_eager(joint, node):
             if (storage := storage_at(operand)) in reachable:
-                reads[storage].append(tensor_at(operand))
+                reads[storage, _input_behind(operand)].append(tensor_at(operand))
     return reads
 
 
@@ -98,11 +105,12 @@ def _covers(outer: torch.Tensor, inner: torch.Tensor) -> bool:
     return all(map(certainly, (held == end - start, start <= within[0], within[1] <= end)))
 
 
-def _reads_more(saved: Node, reads: _Reads) -> bool:
-    """Whether the backward graph reads a part of this input that eager mode would not."""
-    views = [saved]
+def _reads_more(saved: Node, given: Node, reads: _Reads) -> bool:
+    """Whether the backward graph reads a part of what it is given that eager mode would not."""
+    source, views = _input_behind(saved), [given]
     for view in views:  # which grows
-        if not any(_covers(each, tensor_at(view)) for each in reads.get(storage_at(view), ())):
+        in_eager = reads.get((storage_at(view), source), ())
+        if not any(_covers(each, tensor_at(view)) for each in in_eager):
             readers = [each for each in view.users if not _asks_a_size(each)]
             if not all(map(viewed, readers)):
                 return True
@@ -118,7 +126,7 @@ def _exposed(
     inputs = {node.name: node for node in backward.find_nodes(op="placeholder")}
     for saved in forward.output_node().args[0][results:]:
         given = inputs.get(getattr(saved, "name", None))
-        if given and base_of(saved) in reachable and _reads_more(given, reads):
+        if given and base_of(saved) in reachable and _reads_more(saved, given, reads):
             yield saved, given
 
 

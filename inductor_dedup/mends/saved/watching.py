@@ -6,18 +6,18 @@ Nothing is copied until something is about to write one. No tensor is kept alive
 from __future__ import annotations
 
 import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from ...context import Context
 from ...support.patching import Patches, Stock, find
 from ...tracing.skipping import untraced, wrap_in_every_step
+from .copies import Copy, Place
 from .marks import exposed_positions
 
+_Fake = find("torch._subclasses:FakeTensor")
 _backward_pass = find("torch:_C._current_graph_task_id")  # -1 outside one
 _keeps_graph = find("torch:_C._autograd._get_current_graph_task_keep_graph")
 _after_backward_pass = find("torch.autograd:Variable._execution_engine.queue_callback")
@@ -27,35 +27,13 @@ _saved_tensor_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks"
 class _Saved:
     """One exposed tensor, of one call of a graph."""
 
-    __slots__ = ("__weakref__", "_address", "_copies", "_layout", "_others", "_stream")
+    __slots__ = ("__weakref__", "_others", "copy", "place")
 
     def __init__(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        self._address = storage.data_ptr()
-        self._layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.element_size()
-        self._copies: weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage] | None = None
-        self._others = watched.setdefault(weakref.ref(storage), weakref.WeakSet())
+        self.place = Place.of(tensor)
+        self.copy: Copy | None = None
+        self._others = watched.setdefault(weakref.ref(tensor.untyped_storage()), weakref.WeakSet())
         self._others.add(self)
-
-    def copy_from(self, storage: UntypedStorage) -> None:
-        start, sizes, strides, width = self._layout
-        if storage.data_ptr() != self._address or 0 in sizes:
-            return
-        last = start + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-        copy = storage[start * width : (last + 1) * width].clone()
-        # Under a checkpoint the storage may die first, and then nothing can ask for the copy.
-        self._copies = weakref.WeakKeyDictionary({storage: copy})
-        self._stream = torch.cuda.current_stream(copy.device) if copy.is_cuda else None
-
-    def as_it_was(self, tensor: Tensor) -> Tensor:
-        """What to read in the place of ``tensor``, which autograd has handed back."""
-        if not self._copies or (copy := self._copies.get(tensor.untyped_storage())) is None:
-            return tensor
-        old = tensor.new_empty(0).set_(copy, 0, tensor.shape, tensor.stride())
-        if self._stream and self._stream != (stream := torch.cuda.current_stream(copy.device)):
-            stream.wait_stream(self._stream)
-            old.record_stream(stream)
-        return old.requires_grad_(tensor.requires_grad)  # by which torch refuses a double backward
 
 
 watched: weakref.WeakValueDictionary[weakref.ref[UntypedStorage], weakref.WeakSet[_Saved]]
@@ -71,56 +49,67 @@ def before_write(tensor: Tensor) -> None:
     """Copy what is watched in the storage of ``tensor``. A kernel may write any of that storage."""
     storage = tensor.untyped_storage()
     for saved in list(watched.pop(weakref.ref(storage), ())):
-        saved.copy_from(storage)
+        if saved.place.address == storage.data_ptr():  # or a graph has freed that memory
+            saved.copy = Copy(storage, saved.place)
 
 
 class _Repeats:
     """What a graph has saved when a checkpoint ran it again, during a backward pass.
 
-    The checkpoint throws that call away, and hands its tensors to the first call.
+    The checkpoint throws that call away, and hands its tensors to the first call. So they are
+    known only by their memory, and are watched until the pass ends.
     """
 
     def __init__(self) -> None:
-        self._by_pass: dict[int, dict[object, list[_Saved]]] = {}
+        self._by_pass: dict[int, dict[object, _Saved]] = {}
 
-    def keep(self, position: int, tensor: Tensor, saved: _Saved) -> None:
+    def watch(self, tensor: Tensor) -> Tensor:
+        """What to save. That is a copy if an earlier call has saved other values in this place."""
         if (number := _backward_pass()) not in self._by_pass:
-            self._by_pass[number] = defaultdict(list)
+            self._by_pass[number] = {}
             _after_backward_pass(lambda: self._by_pass.pop(number, None))
-        self._by_pass[number][position, weakref.ref(tensor.untyped_storage())].append(saved)
+        storage, place = tensor.untyped_storage(), Place.of(tensor)
+        earlier = self._by_pass[number].setdefault((weakref.ref(storage), place), _Saved(tensor))
+        return Copy(storage, place).instead_of(tensor) if earlier.copy else tensor
 
-    def take(self, position: int, tensor: Tensor) -> _Saved | None:
-        """The latest, because autograd goes through the calls from last to first."""
-        if not (kept := self._by_pass.get(_backward_pass())):
-            return None
-        waiting = kept.get((position, weakref.ref(tensor.untyped_storage())))
-        return waiting.pop() if waiting else None
+    def find(self, tensor: Tensor) -> _Saved | None:
+        kept = self._by_pass.get(_backward_pass())
+        return kept.get((weakref.ref(tensor.untyped_storage()), Place.of(tensor))) if kept else None
 
 
 def _watch_calls(context_class: Any, positions: tuple[int, ...]) -> None:
     """Extend the class of the ``ctx`` objects, which autograd has made for this one graph."""
     save, unpack = context_class.save_for_backward, context_class.saved_tensors.__get__
+    clear = context_class.maybe_clear_saved_tensors
     repeats = _Repeats()
 
     @untraced
     def save_for_backward(ctx: Any, *tensors: Tensor) -> None:
+        # Dynamo runs the parts of a graph that it has split for DDP on fake tensors.
+        real = [i for i in positions if i < len(tensors) and not isinstance(tensors[i], _Fake)]
+        ctx.watched = {i: _Saved(tensors[i]) for i in real}
+        ctx.has_hooks = _saved_tensor_hooks(True) is not None
+        if ctx.has_hooks and _backward_pass() >= 0:
+            tensors = tuple(repeats.watch(t) if i in real else t for i, t in enumerate(tensors))
         save(ctx, *tensors)
-        ctx.watched = {i: _Saved(tensors[i]) for i in positions if i < len(tensors)}
-        if _backward_pass() >= 0 and _saved_tensor_hooks(True):
-            for i, saved in ctx.watched.items():
-                repeats.keep(i, tensors[i], saved)
 
     @untraced
     def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
         tensors = list(unpack(ctx))
         for i, own in ctx.watched.items():
-            tensors[i] = (repeats.take(i, tensors[i]) or own).as_it_was(tensors[i])
+            if copy := ((ctx.has_hooks and repeats.find(tensors[i])) or own).copy:
+                tensors[i] = copy.instead_of(tensors[i])
+        return tuple(tensors)
+
+    @untraced
+    def maybe_clear_saved_tensors(ctx: Any) -> None:
+        clear(ctx)
         if not _keeps_graph():
             ctx.watched = {}
-        return tuple(tensors)
 
     context_class.save_for_backward = save_for_backward
     context_class.saved_tensors = property(saved_tensors)
+    context_class.maybe_clear_saved_tensors = maybe_clear_saved_tensors
 
 
 def watch_marked_tensors(context: Context, patches: Patches) -> None:

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from triton.compiler import CompiledKernel
 
 
-# A graph has told what it writes, and no copy may be made while it is captured.
-_in_a_graph = contextvars.ContextVar("in_a_graph", default=False)
+# No copy may be made in the memory pool of Inductor's CUDA graphs.
+_in_a_cuda_graph = contextvars.ContextVar("in_a_cuda_graph", default=False)
 _PLAIN = frozenset((int, float, bool, str, type(None)))
 
 
@@ -42,7 +42,7 @@ def announce_writes(patches: Patches) -> None:
     written: weakref.WeakKeyDictionary[CompiledKernel, Sequence[bool]] = weakref.WeakKeyDictionary()
 
     def launch(original: Stock, binary: CompiledKernel, grid: Any, stream: Any, *args: Any) -> Any:
-        if watched and not _in_a_graph.get():
+        if watched and not _in_a_cuda_graph.get():
             pointers = list(_pointers(args))
             if any(map(is_watched, pointers)):
                 if binary not in written:
@@ -58,7 +58,7 @@ def announce_writes(patches: Patches) -> None:
         for position in graph.mutated_input_idxs:
             if isinstance(inputs[position], Tensor) and inputs[position].layout == torch.strided:
                 before_write(inputs[position])
-        with scoped(_in_a_graph, True):
+        with scoped(_in_a_cuda_graph, bool(graph.fx_kwargs.get("cudagraphs"))):
             return original(graph, inputs)
 
     # Triton calls this before each launch, also of a binary that the program has kept.

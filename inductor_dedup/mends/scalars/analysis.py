@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 
 _HOPS = "torch._higher_order_ops.triton_kernel_wrap"
+_Param, _Intermediate = find(f"{_HOPS}:Param"), find(f"{_HOPS}:Intermediate")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, sympy.Expr)
 # The scalars to leave out of the constants, for when stock's analysis makes its `ASTSource`.
 _unknown: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("unknown", default=())
@@ -45,12 +46,23 @@ def _positions_of(
     return positions
 
 
+def renumber(functions: dict[str, dict[Any, list[Any]]]) -> None:
+    """Stock numbers the parameters of the IR that was made last as if all were tensors."""
+    if positions := _positions.get():
+        renumbered = {
+            _Param(old): _Intermediate(-1) if new is None else _Param(new)
+            for old, new in enumerate(positions)
+        }
+        for operations in next(iter(functions.values())).values():
+            for operation in operations:
+                operation.args[:] = [renumbered.get(each, each) for each in operation.args]
+    _positions.set(None)
+
+
 def keep_scalars_unknown(context: Context, patches: Patches) -> None:
     """Leave symbolic scalars unknown; and literal ones too, if the analysis fails without."""
     if not SCALARS_ARE_FOLDED:
         return
-    parameter = find(f"{_HOPS}:Param")
-    intermediate = find(f"{_HOPS}:Intermediate")
 
     def generate(
         original: Stock, kernel: KernelInterface, kwargs: dict[str, Any], /, *args: Any, **more: Any
@@ -80,20 +92,5 @@ def keep_scalars_unknown(context: Context, patches: Patches) -> None:
         for name in _unknown.get():
             del source.constants[source.fn.arg_names.index(name),]
 
-    def parse(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        functions = original(*args, **kwargs)
-        if positions := _positions.get():
-            # Stock numbers the kernel's parameters as if all were tensors.
-            renumbered = {
-                parameter(old): intermediate(-1) if new is None else parameter(new)
-                for old, new in enumerate(positions)
-            }
-            for operations in next(iter(functions.values())).values():
-                for operation in operations:
-                    operation.args[:] = [renumbered.get(each, each) for each in operation.args]
-        _positions.set(None)
-        return functions
-
     patches.wrap(f"{_HOPS}:generate_ttir", generate, "kernel", "kwargs")
-    patches.wrap(f"{_HOPS}:ttir_to_functions", parse)
     patches.wrap("triton.compiler.compiler:ASTSource.__init__", new_source)
