@@ -32,7 +32,7 @@ def untraced(function: F) -> F:
     return function
 
 
-def wrap_in_every_step(patches: Patches, path: str, hook: Wrapper, *parameters: str) -> None:
+def wrap_in_every_step(patches: Patches, path: str, hook: Wrapper) -> None:
     """As ``patches.wrap_untraced``, for a stage that is attached once Dynamo is imported."""
-    patches.wrap(path, untraced(hook), *parameters)
+    patches.wrap(path, untraced(hook))
     _skip_code(find(path).__code__)

@@ -103,6 +103,13 @@ def test_the_gradient_is_eagers_where_stocks_is_not_also_from_a_cache(device):
         assert counters["inductor"]["fxgraph_cache_hit"] == 2  # the code is stock's
 
 
+def test_a_graph_outlasts_a_new_installation(device, installed):
+    compiled = torch.compile(sine)
+    gradient(compiled, device)
+    inductor_dedup.install(strict=True, tuning="key")
+    torch.testing.assert_close(gradient(compiled, device), gradient(sine, device))
+
+
 def test_with_the_flag_off_nothing_is_copied(device, installed, copies):
     gradient(torch.compile(sine, options={FLAG: False}), device)
     assert copies == []

@@ -146,7 +146,7 @@ def test_each_caller_gets_its_own_answer(installed):
 def test_a_failed_analysis_counts_every_tensor_as_written_for_each_kind_of_caller(
     device, monkeypatch
 ):
-    def unparsable(ttir):
+    def unparsable(ttir_module):
         raise RuntimeError("an operation that the analysis does not know")
 
     def fn(x):

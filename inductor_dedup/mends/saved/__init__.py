@@ -18,5 +18,4 @@ from . import marks, watching, writers
 
 def attach(context: Context, patches: Patches) -> None:
     marks.mark_saved_tensors(context, patches)
-    watching.watch_marked_tensors(context, patches)
-    writers.announce_writes(patches)
+    watching.watch_marked_tensors(context, patches, writers.announce_writes(patches))

@@ -22,6 +22,8 @@ _backward_pass = find("torch:_C._current_graph_task_id")  # -1 outside one
 _keeps_graph = find("torch:_C._autograd._get_current_graph_task_keep_graph")
 _after_backward_pass = find("torch.autograd:Variable._execution_engine.queue_callback")
 _saved_tensor_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks")
+# That of the installation which is in force. A graph may be older.
+_see_writes: list[Callable[[], None]] = []
 
 
 class _Saved:
@@ -85,6 +87,8 @@ def _watch_calls(context_class: Any, positions: tuple[int, ...]) -> None:
 
     @untraced
     def save_for_backward(ctx: Any, *tensors: Tensor) -> None:
+        for start in _see_writes:
+            start()
         # Dynamo runs the parts of a graph that it has split for DDP on fake tensors.
         real = [i for i in positions if i < len(tensors) and not isinstance(tensors[i], _Fake)]
         ctx.watched = {i: _Saved(tensors[i]) for i in real}
@@ -112,8 +116,12 @@ def _watch_calls(context_class: Any, positions: tuple[int, ...]) -> None:
     context_class.maybe_clear_saved_tensors = maybe_clear_saved_tensors
 
 
-def watch_marked_tensors(context: Context, patches: Patches) -> None:
+def watch_marked_tensors(
+    context: Context, patches: Patches, see_writes: Callable[[], None]
+) -> None:
     """Act when AOTAutograd has made a graph's ``autograd.Function``, also from a cache."""
+    _see_writes.append(see_writes)
+    patches.callback(_see_writes.remove, see_writes)
 
     def make_wrapper(original: Stock, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("trace_joint"):

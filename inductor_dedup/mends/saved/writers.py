@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ...support.patching import Patches, Stock
+from ...support.patching import Patches, Stock, find
 from ...support.scoping import scoped
 from ...tracing.skipping import wrap_in_every_step
 from .stores import written_pointers
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from triton.compiler import CompiledKernel
 
 
+# Triton calls this before each launch, also of a binary that the program has kept.
+_LAUNCH = "triton.compiler:CompiledKernel.launch_metadata"
+_GRAPH = "torch._inductor.output_code:CompiledFxGraph.__call__"
 # No copy may be made in the memory pool of Inductor's CUDA graphs.
 _in_a_cuda_graph = contextvars.ContextVar("in_a_cuda_graph", default=False)
 _PLAIN = frozenset((int, float, bool, str, type(None)))
@@ -38,7 +42,8 @@ def _pointers(args: Iterable[Any]) -> Iterator[Tensor]:
             yield base
 
 
-def announce_writes(patches: Patches) -> None:
+def announce_writes(patches: Patches) -> Callable[[], None]:
+    """Returns what starts that. Until a graph needs it, a launch runs none of our code."""
     written: weakref.WeakKeyDictionary[CompiledKernel, Sequence[bool]] = weakref.WeakKeyDictionary()
 
     def launch(original: Stock, binary: CompiledKernel, grid: Any, stream: Any, *args: Any) -> Any:
@@ -61,8 +66,12 @@ def announce_writes(patches: Patches) -> None:
         with scoped(_in_a_cuda_graph, bool(graph.fx_kwargs.get("cudagraphs"))):
             return original(graph, inputs)
 
-    # Triton calls this before each launch, also of a binary that the program has kept.
-    path = "triton.compiler:CompiledKernel.launch_metadata"
-    wrap_in_every_step(patches, path, launch, "self", "grid", "stream")
-    path = "torch._inductor.output_code:CompiledFxGraph.__call__"
-    wrap_in_every_step(patches, path, run_graph, "self", "inputs")
+    @functools.cache
+    def start() -> None:
+        wrap_in_every_step(later, _LAUNCH, launch)
+        wrap_in_every_step(later, _GRAPH, run_graph)
+
+    find(_LAUNCH, "self", "grid", "stream")
+    find(_GRAPH, "self", "inputs")
+    later = patches.enter_context(Patches())
+    return start
