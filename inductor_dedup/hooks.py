@@ -75,7 +75,7 @@ def wrap_analyses(context: Wiring, patches: Patches) -> None:
     """Act each time that torch asks which pointers a launch writes."""
     # Imported here, so that a torch which breaks one of them spares the other hooks.
     from .mends import failed_analysis, hidden_stores
-    from .mends.scalars.analysis import renumber
+    from .mends.scalars.analysis import renumber, take_positions
     from .tracing.analysis_calls import AnalysisCall, intercept_analysis
 
     stages = context.attached
@@ -87,10 +87,12 @@ def wrap_analyses(context: Wiring, patches: Patches) -> None:
         return failed_analysis.completed(call, written) if "define" in context.active else written
 
     def parse(original: Stock, module: Any) -> Any:
+        positions = take_positions()
         functions = original(module)
         if context.enabled() and "define" in context.active:
             hidden_stores.add_to(functions, module)  # if it fails, torch counts all as written
-        renumber(functions)
+        if positions:
+            renumber(functions, positions)
         return functions
 
     intercept_analysis(patches, analyse)

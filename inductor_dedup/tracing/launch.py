@@ -47,11 +47,15 @@ class TracedLaunch:
             return argument
         return argument.as_python_constant() if argument.is_python_constant() else otherwise
 
+    def constants(self, *, of_constexprs: bool) -> dict[str, Any]:
+        """What the launch gives its constexpr parameters, or its others. None if no constant."""
+        function = jit_function(self.kernel)
+        names = {p.name for p in function.params if p.is_constexpr == of_constexprs}
+        given = {**dict(zip(function.arg_names, self.args, strict=False)), **self.kwargs}
+        return {name: self.constant(value) for name, value in given.items() if name in names}
+
     def constexpr_values(self) -> Iterator[Any]:
         """What the launch and the kernel's configs give its constexpr parameters."""
-        function = jit_function(self.kernel)
-        names = {p.name for p in function.params if p.is_constexpr}
-        given = {**dict(zip(function.arg_names, self.args, strict=False)), **self.kwargs}
-        yield from (self.constant(value) for name, value in given.items() if name in names)
+        yield from self.constants(of_constexprs=True).values()
         for config in getattr(self.kernel, "configs", ()):
             yield from config.kwargs.values()

@@ -241,3 +241,19 @@ def test_a_constant_whose_class_overrides_a_method(installed, device):
     with pytest.warns(inductor_dedup.MiscompileWarning, match=r"Switch\.__bool__"):
         got = torch.compile(lambda x: launch(switched, x, Switch.OFF))(x)
     torch.testing.assert_close(got, -x)
+
+
+@triton.jit
+def after_a_tuple(shape, source, target):
+    at = tl.arange(0, 8)
+    tl.store(target + at, tl.load(source + at) + shape[0])
+
+
+def test_a_tuple_that_is_no_constexpr(installed, device):
+    def program(x):
+        after_a_tuple[(1,)]((2, 3), 2 * x, target := torch.zeros_like(x))
+        return target + 1
+
+    with pytest.warns(inductor_dedup.MiscompileWarning, match="the tuple shape"):
+        got = torch.compile(program)(ramp(8, device))
+    torch.testing.assert_close(got, 2 * ramp(8, device) + 3)

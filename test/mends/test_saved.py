@@ -1,6 +1,7 @@
 """A kernel that runs between a graph and its backward pass leaves the gradients as in eager."""
 
 import contextlib
+import gc
 import weakref
 
 import pytest
@@ -13,6 +14,7 @@ from support import FLAG, restart
 from torch._dynamo.utils import counters
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import inductor_dedup
 from inductor_dedup import testing
@@ -63,6 +65,11 @@ bump_own_state.register_fake(torch.empty_like)
 def bump_as_an_ops_own_state(state):
     OWN_STATE.append(state)
     torch.compile(lambda x: bump_own_state(x) + 1)(torch.ones_like(state))
+
+
+def bump_under_a_transform(state):
+    ones = torch.ones_like(state)
+    torch.func.functionalize(lambda: add_into[(1,)](ones, 1.0, state) and None)()
 
 
 def sine(x, state):
@@ -141,6 +148,7 @@ WRITES = {
     ),
     "a kernel that torch cannot analyse": lambda state: add_in_assembly[(1,)](state),
     "a later graph's op that holds it": bump_as_an_ops_own_state,
+    "a launch under a transform": bump_under_a_transform,
     "a later graph": lambda state: torch.compile(lambda t: bump(t) and None)(state),
 }
 
@@ -150,6 +158,49 @@ def test_what_writes(write, device, installed, copies):
     got = gradient(torch.compile(sine), device, WRITES[write])
     torch.testing.assert_close(got, gradient(sine, device))
     assert copies == [32]
+
+
+def test_a_descriptor_counts_only_if_it_is_stored_to(device, installed, copies):
+    @triton.jit
+    def move(source, target):
+        target.store([0], source.load([0]))
+
+    def gradient_of(function):
+        x, states = ramp(8, device).requires_grad_(), [ramp(8, device), 2 * ramp(8, device)]
+        loss = sum(function(x, state).sum() for state in states)
+        move[(1,)](*(TensorDescriptor.from_tensor(state, [8]) for state in states))
+        return torch.autograd.grad(loss, x)
+
+    torch.testing.assert_close(gradient_of(torch.compile(sine)), gradient_of(sine))
+    assert copies == [32]
+
+
+def test_a_call_under_other_hooks_is_not_taken_for_a_checkpointed_one(device, installed):
+    def gradient_of(function):
+        x, state = ramp(8, device).requires_grad_(), ramp(8, device)
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
+            y = function(x, state)
+        bump(state)
+        return torch.autograd.grad(in_a_checkpoint(function, y, state).sum(), x)
+
+    torch.testing.assert_close(gradient_of(torch.compile(sine)), gradient_of(sine))
+
+
+def test_a_backward_pass_that_fails_leaves_nothing_watched(device, installed, copies):
+    x, state = ramp(8, device).requires_grad_(), ramp(8, device)
+    x.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        in_a_checkpoint(torch.compile(sine), x, state).sum().backward()
+    gc.collect()
+    bump(state)
+    assert copies == []
+
+
+def test_memory_that_the_graph_reads_beside_a_tensor_is_not_lost(device, installed):
+    compiled = torch.compile(lambda x, state: sine(x, state.as_strided([8], [1])))
+    buffer = ramp(24, device)
+    got, _ = gradient(compiled, device, lambda _: bump(buffer[16:]), lambda _: buffer[:16:2])
+    torch.testing.assert_close(got, buffer[:8].sin())
 
 
 def test_a_branch(device, installed):

@@ -32,6 +32,14 @@ def _goes_into_a_graph(launch: TracedLaunch) -> bool:
     return _current_compile() is not None and not torch.compiler.is_exporting()
 
 
+def _tuple_at_run_time(launch: TracedLaunch) -> str | None:
+    """Inductor fails on one. From torch 2.12 the launch may be dropped before it gets there."""
+    for name, value in launch.constants(of_constexprs=False).items():
+        if isinstance(value, tuple):
+            return f"Inductor cannot pass the tuple {name}, which is no constexpr"
+    return None
+
+
 def attach(context: Context, patches: Patches) -> Callable[[TracedLaunch], None]:
     """Returns the function that ends the tracing of a launch which a graph could get wrong."""
 
@@ -39,6 +47,7 @@ def attach(context: Context, patches: Patches) -> Callable[[TracedLaunch], None]
         cause = None
         with context.faults.catching("hazards"):
             cause = skipped_change(launch.kernel) or lost_method(launch) or lost_option(launch)
+            cause = cause or _tuple_at_run_time(launch)
         if cause is None or not _goes_into_a_graph(launch):
             return
         name = jit_function(launch.kernel).__name__

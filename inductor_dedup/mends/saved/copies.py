@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from ...support.patching import find
 
 _hiding_from_modes = find("torch:_C._DisableTorchDispatch")
+_hiding_from_transforms = find("torch:_C._DisableFuncTorch")
 _set_conj, _set_neg = find("torch:_C._set_conj"), find("torch:_C._set_neg")
 
 
@@ -34,7 +35,12 @@ class Place(NamedTuple):
 @contextlib.contextmanager
 def _unseen() -> Iterator[None]:
     """The program's own modes, such as a selective checkpoint's, are not to count our ops."""
-    with _hiding_from_modes(), torch.inference_mode(False), torch.no_grad():
+    with (
+        _hiding_from_modes(),
+        _hiding_from_transforms(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         yield
 
 

@@ -29,6 +29,7 @@ from ...tracing.graphs import (
 
 _POSITIONS = "inductor_dedup_exposed"  # of AOTAutograd's facts about a graph, which it caches
 _TracingContext = find("torch._guards:TracingContext")
+_AS_STRIDED = torch.ops.aten.as_strided.default
 _REGION = torch.ops.higher_order.invoke_subgraph  # a call of a `nested_compile_region`
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")  # their backward pass repeats them
 
@@ -118,6 +119,16 @@ def _reads_more(saved: Node, given: Node, reads: _Reads) -> bool:
     return False
 
 
+def _reaches_outside(given: Node) -> bool:
+    """Whether ``as_strided`` reads beside this tensor's elements, which a copy would not hold."""
+    views = [given]
+    for view in views:  # which grows
+        if view.target is _AS_STRIDED and not _covers(tensor_at(given), tensor_at(view)):
+            return True
+        views += filter(viewed, view.users)
+    return False
+
+
 def _exposed(
     forward: Graph, backward: Graph, results: int, reads: _Reads
 ) -> Iterator[tuple[Node, Node]]:
@@ -126,7 +137,8 @@ def _exposed(
     inputs = {node.name: node for node in backward.find_nodes(op="placeholder")}
     for saved in forward.output_node().args[0][results:]:
         given = inputs.get(getattr(saved, "name", None))
-        if given and base_of(saved) in reachable and _reads_more(saved, given, reads):
+        is_reachable = given and base_of(saved) in reachable
+        if is_reachable and _reads_more(saved, given, reads) and not _reaches_outside(given):
             yield saved, given
 
 

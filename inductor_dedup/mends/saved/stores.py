@@ -30,7 +30,7 @@ def _written(binary: CompiledKernel) -> list[bool]:
     module = _ir.parse_mlir_module(path, context)
     name = module.get_entry_func_name()
     kinds = module.get_function_signature(module.get_function(name))
-    pointers = [i for i, kind in enumerate(kinds) if kind.startswith(("*", "tensordesc"))]
+    pointers = [i for i, kind in enumerate(kinds) if kind[0] == "*" or "tensordesc<" in kind]
     functions = _functions_of(module)
     for memo in (_analyse, _descriptor_stores):
         memo.reset()  # it knows a kernel only by its name

@@ -6,6 +6,7 @@ Nothing is copied until something is about to write one. No tensor is kept alive
 from __future__ import annotations
 
 import weakref
+from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
@@ -55,6 +56,11 @@ def before_write(tensor: Tensor) -> None:
             saved.copy = Copy(storage, saved.place)
 
 
+def _is_checkpointed() -> bool:
+    hooks = _saved_tensor_hooks(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
 class _Repeats:
     """What a graph has saved when a checkpoint ran it again, during a backward pass.
 
@@ -63,15 +69,16 @@ class _Repeats:
     """
 
     def __init__(self) -> None:
-        self._by_pass: dict[int, dict[object, _Saved]] = {}
+        self._by_pass: weakref.WeakValueDictionary[int, UserDict[object, _Saved]]
+        self._by_pass = weakref.WeakValueDictionary()
 
     def watch(self, tensor: Tensor) -> Tensor:
         """What to save. That is a copy if an earlier call has saved other values in this place."""
-        if (number := _backward_pass()) not in self._by_pass:
-            self._by_pass[number] = {}
-            _after_backward_pass(lambda: self._by_pass.pop(number, None))
+        if (kept := self._by_pass.get(_backward_pass())) is None:
+            kept = self._by_pass[_backward_pass()] = UserDict()
+            _after_backward_pass(kept.clear)  # so the pass owns it, also one that fails
         storage, place = tensor.untyped_storage(), Place.of(tensor)
-        earlier = self._by_pass[number].setdefault((weakref.ref(storage), place), _Saved(tensor))
+        earlier = kept.setdefault((weakref.ref(storage), place), _Saved(tensor))
         return Copy(storage, place).instead_of(tensor) if earlier.copy else tensor
 
     def find(self, tensor: Tensor) -> _Saved | None:
@@ -92,8 +99,8 @@ def _watch_calls(context_class: Any, positions: tuple[int, ...]) -> None:
         # Dynamo runs the parts of a graph that it has split for DDP on fake tensors.
         real = [i for i in positions if i < len(tensors) and not isinstance(tensors[i], _Fake)]
         ctx.watched = {i: _Saved(tensors[i]) for i in real}
-        ctx.has_hooks = _saved_tensor_hooks(True) is not None
-        if ctx.has_hooks and _backward_pass() >= 0:
+        ctx.is_checkpointed = _is_checkpointed()
+        if ctx.is_checkpointed and _backward_pass() >= 0:
             tensors = tuple(repeats.watch(t) if i in real else t for i, t in enumerate(tensors))
         save(ctx, *tensors)
 
@@ -101,7 +108,7 @@ def _watch_calls(context_class: Any, positions: tuple[int, ...]) -> None:
     def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
         tensors = list(unpack(ctx))
         for i, own in ctx.watched.items():
-            if copy := ((ctx.has_hooks and repeats.find(tensors[i])) or own).copy:
+            if copy := ((ctx.is_checkpointed and repeats.find(tensors[i])) or own).copy:
                 tensors[i] = copy.instead_of(tensors[i])
         return tuple(tensors)
 

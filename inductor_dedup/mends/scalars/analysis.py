@@ -46,17 +46,22 @@ def _positions_of(
     return positions
 
 
-def renumber(functions: dict[str, dict[Any, list[Any]]]) -> None:
-    """Stock numbers the parameters of the IR that was made last as if all were tensors."""
-    if positions := _positions.get():
-        renumbered = {
-            _Param(old): _Intermediate(-1) if new is None else _Param(new)
-            for old, new in enumerate(positions)
-        }
-        for operations in next(iter(functions.values())).values():
-            for operation in operations:
-                operation.args[:] = [renumbered.get(each, each) for each in operation.args]
+def take_positions() -> list[int | None] | None:
+    """Those of the IR that was made last. They are given out once."""
+    positions = _positions.get()
     _positions.set(None)
+    return positions
+
+
+def renumber(functions: dict[str, dict[Any, list[Any]]], positions: list[int | None]) -> None:
+    """Stock numbers the kernel's parameters as if all were tensors."""
+    renumbered = {
+        _Param(old): _Intermediate(-1) if new is None else _Param(new)
+        for old, new in enumerate(positions)
+    }
+    for operations in next(iter(functions.values())).values():
+        for operation in operations:
+            operation.args[:] = [renumbered.get(each, each) for each in operation.args]
 
 
 def keep_scalars_unknown(context: Context, patches: Patches) -> None:
