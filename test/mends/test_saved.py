@@ -111,9 +111,13 @@ def test_the_gradient_is_eagers_where_stocks_is_not_also_from_a_cache(device):
 
 
 def test_a_graph_outlasts_a_new_installation(device, installed):
+    def write(state):
+        inductor_dedup.install(strict=True, tuning="key")
+        bump(state)
+
     compiled = torch.compile(sine)
-    gradient(compiled, device)
-    inductor_dedup.install(strict=True, tuning="key")
+    torch.testing.assert_close(gradient(compiled, device, write), gradient(sine, device))
+    inductor_dedup.install(strict=True)
     torch.testing.assert_close(gradient(compiled, device), gradient(sine, device))
 
 

@@ -129,6 +129,8 @@ def watch_marked_tensors(
     """Act when AOTAutograd has made a graph's ``autograd.Function``, also from a cache."""
     _see_writes.append(see_writes)
     patches.callback(_see_writes.remove, see_writes)
+    if watched:  # since an earlier installation
+        see_writes()
 
     def make_wrapper(original: Stock, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("trace_joint"):
