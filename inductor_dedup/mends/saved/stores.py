@@ -45,9 +45,9 @@ def _written(binary: CompiledKernel) -> list[bool]:
 
 def written_pointers(binary: CompiledKernel, count: int) -> list[bool]:
     """For each of a launch's ``count`` tensors, whether the kernel may write through it."""
-    if binary.src.fn.__module__.startswith("torch._inductor."):
-        return []  # its graph has told what it writes
     try:
+        if binary.src.fn.__module__.startswith("torch._inductor."):
+            return []  # its graph has told what it writes
         if len(written := _written(binary)) == count:
             return written
     except Exception:  # as torch does with inline assembly, or any op that it does not know
