@@ -209,6 +209,9 @@ def test_launches_that_clone_nothing_are_not_retraced(disable, retraced, device,
         return stock(fn, *args, **kwargs)
 
     inductor_dedup.install(strict=True, disable=disable)
+    # A process's first compile registers Inductor's patterns, which would keep the spy for good.
+    run_case(CASES["factory_copies"](device))
+    start_cold()
     monkeypatch.setattr(pattern_matcher, "fwd_only", fwd_only)
     run_case(CASES["factory_copies"](device))
     assert traces.count("decomp") == (4 if retraced else 0)
