@@ -13,7 +13,7 @@ import inductor_dedup
 from inductor_dedup import testing
 from inductor_dedup.cli import main
 
-pytest.register_assert_rewrite("processes", "stacks", "support")
+pytest.register_assert_rewrite("overwrites", "processes", "stacks", "support")
 pytest_plugins = ["selection"]
 DEVICE = testing.enable()
 TRITONS_RUN = Autotuner.run

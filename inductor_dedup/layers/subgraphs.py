@@ -8,7 +8,7 @@ from collections.abc import Container
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ..tracing.graphs import EXPOSED, EXPOSED_OPERANDS
+from ..tracing.graphs import OPERAND_READS, Reads, reads_by_operand
 from . import passes
 from .routines import ROUTINES, Routine, routine_op
 
@@ -29,9 +29,9 @@ def routine_of(call: Node) -> Routine:
 def pass_on_marks(joint: GraphModule) -> None:
     """Have each op tell which of its operands eager mode would not have saved."""
     for call in routine_calls(joint):
-        pairs = zip(call.args[1], routine_of(call).inputs, strict=False)
-        if exposed := {operand for operand, given in pairs if EXPOSED in given.meta}:
-            call.meta[EXPOSED_OPERANDS] = exposed
+        reads = reads_by_operand(call.args[1], routine_of(call).inputs)
+        if any(Reads.EXPOSED in each for each in reads.values()):
+            call.meta[OPERAND_READS] = reads
 
 
 def is_ours(subgraph_name: object) -> bool:

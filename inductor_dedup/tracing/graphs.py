@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 import types
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,10 +24,32 @@ SIDE_TABLE = find(f"{_HOPS}:kernel_side_table")
 _registered_for = find("torch._library.simple_registry:singleton.find")
 _TRITON_OPS = find("torch._library.triton:triton_ops_to_kernels")
 
-EXPOSED = "inductor_dedup_exposed"
-"""In the meta of a saved tensor that eager mode would not save, and the program may overwrite."""
-EXPOSED_OPERANDS = "inductor_dedup_exposed_operands"
-"""In the meta of an op that stands for a backward graph: the nodes that it takes as such."""
+READS = "inductor_dedup_reads"
+"""In the meta of a backward graph's input: its ``Reads``."""
+OPERAND_READS = "inductor_dedup_operand_reads"
+"""In the meta of an op that stands for a backward graph: the ``Reads`` of each operand."""
+
+
+class Reads(enum.Flag):
+    """What a backward graph reads of a saved tensor."""
+
+    AS_EAGER = enum.auto()  # what eager mode's backward pass reads too
+    EXPOSED = enum.auto()  # what it would not read, so that the program may overwrite it
+    BEYOND = enum.auto()  # memory beside the tensor's elements, through `as_strided`
+
+
+def reads_of(saved: Node) -> Reads:
+    reads: Reads = saved.meta.get(READS, Reads.AS_EAGER)
+    return reads
+
+
+def reads_by_operand(operands: Iterable[Any], inputs: Iterable[Node]) -> dict[Node, Reads]:
+    """What a backward graph with these inputs reads of the operands that it is called with."""
+    reads: dict[Node, Reads] = {}
+    for operand, given in zip(operands, inputs, strict=False):
+        if isinstance(operand, Node):
+            reads[operand] = reads.get(operand, Reads(0)) | reads_of(given)
+    return reads
 
 
 def graphs_of(gm: GraphModule | None) -> list[Graph]:

@@ -5,6 +5,7 @@ import torch
 import triton
 import triton.language as tl
 from cases import ramp
+from overwrites import Times
 from support import restart
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
@@ -61,16 +62,6 @@ def test_the_gradient_is_eagers_where_stocks_is_not(read, write, device):
 
 
 def test_also_if_all_of_the_backward_pass_is_a_functions(device, installed):
-    class Times(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, old):
-            ctx.save_for_backward(old)
-            return x * old
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return gradient * ctx.saved_tensors[0], None
-
     def program(x, state):
         old = state.sin()
         state.add_(1)

@@ -1,99 +1,31 @@
-"""A kernel that runs between a graph and its backward pass leaves the gradients as in eager."""
+"""What is written between a graph and its backward pass leaves the gradients as in eager."""
 
 import contextlib
-import gc
-import weakref
 
 import pytest
 import torch
 import triton
 import triton.language as tl
 from cases import ramp
+from overwrites import (
+    Times,
+    as_if_large,
+    bump,
+    check_either_size,
+    gradient,
+    in_a_checkpoint,
+    noting_copies,
+    sine,
+)
 from stacks import Bend
-from support import FLAG, restart
+from support import FLAG, TORCH, restart
+from torch._dynamo import compiled_autograd
 from torch._dynamo.utils import counters
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils.checkpoint import checkpoint
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 import inductor_dedup
 from inductor_dedup import testing
-from inductor_dedup.mends import saved
-
-
-@triton.jit
-def add_into(source, gain, target):
-    at = tl.arange(0, 8)
-    if gain > 0:
-        tl.store(target + at, tl.load(target + at) + gain * tl.load(source + at))
-
-
-@triton.jit
-def add_into_pair(pair):
-    add_into(pair[0], 1.0, pair[1])
-
-
-@triton.jit
-def add_in_assembly(target):
-    at = tl.arange(0, 8)
-    value = tl.load(target + at)
-    if tl.num_programs(0) > 1:  # never, so the stand-in need not run it
-        value = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], tl.float32, False, 1)
-    tl.store(target + at, value + 1)
-
-
-def bump(target, gain=1.0):
-    return add_into[(1,)](torch.ones_like(target), gain, target)
-
-
-def bump_by_binary(target):
-    bump(target, gain=0.0)[1, 1, 1](torch.ones_like(target), 1.0, target)
-
-
-OWN_STATE = []
-
-
-@torch.library.custom_op("saved::bump_own", mutates_args=())
-def bump_own_state(x: torch.Tensor) -> torch.Tensor:
-    bump(OWN_STATE.pop())
-    return x.clone()
-
-
-bump_own_state.register_fake(torch.empty_like)
-
-
-def bump_as_an_ops_own_state(state):
-    OWN_STATE.append(state)
-    torch.compile(lambda x: bump_own_state(x) + 1)(torch.ones_like(state))
-
-
-def bump_under_a_transform(state):
-    ones = torch.ones_like(state)
-    torch.func.functionalize(lambda: add_into[(1,)](ones, 1.0, state) and None)()
-
-
-def sine(x, state):
-    return state.sin() * x
-
-
-@pytest.fixture
-def copies(monkeypatch):
-    """The size in bytes of each copy that the stage makes."""
-    sizes, elements = [], saved.copies._elements
-
-    def noting(*args):
-        sizes.append((copy := elements(*args)).untyped_storage().nbytes())
-        return copy
-
-    monkeypatch.setattr(saved.copies, "_elements", noting)
-    return sizes
-
-
-def gradient(function, device, write=bump, make_state=lambda device: ramp(8, device)):
-    x, state = ramp(8, device).requires_grad_(), make_state(device)
-    result = function(x, state)
-    write(state)
-    return torch.autograd.grad(result.sum(), x)[0], state
+from inductor_dedup.mends.saved.calls import CHECKED_STEPS
 
 
 def test_the_gradient_is_eagers_where_stocks_is_not_also_from_a_cache(device):
@@ -110,27 +42,43 @@ def test_the_gradient_is_eagers_where_stocks_is_not_also_from_a_cache(device):
         assert counters["inductor"]["fxgraph_cache_hit"] == 2  # the code is stock's
 
 
-def test_a_graph_outlasts_a_new_installation(device, installed):
-    def write(state):
-        inductor_dedup.install(strict=True, tuning="key")
-        bump(state)
+def test_with_the_flag_off_the_gradient_is_stocks(device, installed):
+    got, state = gradient(torch.compile(sine, options={FLAG: False}), device)
+    torch.testing.assert_close(got, state.sin())
 
+
+@triton.jit
+def add_by_address(table):
+    target = tl.load(table).to(tl.pointer_type(tl.float32)) + tl.arange(0, 8)
+    tl.store(target, tl.load(target) + 1)
+
+
+def change_and_restore(state):
+    state.data.sub_(1)
+    bump(state)
+
+
+HIDDEN = {
+    "data": lambda state: state.data.add_(1),
+    "a table of addresses": lambda state: add_by_address[(1,)](
+        torch.tensor([state.data_ptr()], device=state.device)
+    ),
+    "a kernel restores it": change_and_restore,
+}
+
+
+def test_a_small_tensor_may_be_written_in_any_way_at_any_step(device, installed):
     compiled = torch.compile(sine)
-    torch.testing.assert_close(gradient(compiled, device, write), gradient(sine, device))
-    inductor_dedup.install(strict=True)
-    torch.testing.assert_close(gradient(compiled, device), gradient(sine, device))
-
-
-def test_with_the_flag_off_nothing_is_copied(device, installed, copies):
-    gradient(torch.compile(sine, options={FLAG: False}), device)
-    assert copies == []
+    for write in [*[lambda _: None] * (CHECKED_STEPS + 1), *HIDDEN.values(), bump]:
+        torch.testing.assert_close(gradient(compiled, device, write), gradient(sine, device, write))
 
 
 READS = {
     "a copy": lambda x, state: state.clone() * x,
     "a view of a copy": lambda x, state: state.clone().view(2, 4).t() * x.view(4, 2),
-    "a part that eager does not save": lambda x, state: state[:4] * x[:4] + state[4:].exp() * x[4:],
+    "a part, and eager another": lambda x, state: state[:4] * x[:4] + state[4:].exp() * x[4:],
     "the value that the graph wrote": lambda x, state: state.mul_(2).sin() * x,
+    "bytes": lambda x, state: state.view(torch.int8)[3::4].float().sin() * x,
 }
 
 
@@ -138,73 +86,34 @@ READS = {
 def test_what_is_read(read, device, installed):
     def write(state):
         bump(state, 0.0)  # which shows nothing of later launches
-        add_into[(1,)](torch.arange(8, device=device).ge(4).float(), 1.0, state)
-
-    got = gradient(torch.compile(READS[read]), device, write)
-    torch.testing.assert_close(got, gradient(READS[read], device, write))
-
-
-WRITES = {
-    "a kept binary": bump_by_binary,
-    "a tuple": lambda state: add_into_pair[(1,)]((torch.ones_like(state), state)),
-    "a reinterpreted tensor": lambda state: add_into[(1,)](
-        torch.ones_like(state), 1.0, triton.reinterpret(state.view(torch.int32), tl.float32)
-    ),
-    "a kernel that torch cannot analyse": lambda state: add_in_assembly[(1,)](state),
-    "a later graph's op that holds it": bump_as_an_ops_own_state,
-    "a launch under a transform": bump_under_a_transform,
-    "a later graph": lambda state: torch.compile(lambda t: bump(t) and None)(state),
-}
-
-
-@pytest.mark.parametrize("write", WRITES)
-def test_what_writes(write, device, installed, copies):
-    got = gradient(torch.compile(sine), device, WRITES[write])
-    torch.testing.assert_close(got, gradient(sine, device))
-    assert copies == [32]
-
-
-def test_a_descriptor_counts_only_if_it_is_stored_to(device, installed, copies):
-    @triton.jit
-    def move(source, target):
-        target.store([0], source.load([0]))
-
-    def gradient_of(function):
-        x, states = ramp(8, device).requires_grad_(), [ramp(8, device), 2 * ramp(8, device)]
-        loss = sum(function(x, state).sum() for state in states)
-        move[(1,)](*(TensorDescriptor.from_tensor(state, [8]) for state in states))
-        return torch.autograd.grad(loss, x)
-
-    torch.testing.assert_close(gradient_of(torch.compile(sine)), gradient_of(sine))
-    assert copies == [32]
-
-
-def test_a_call_under_other_hooks_is_not_taken_for_a_checkpointed_one(device, installed):
-    def gradient_of(function):
-        x, state = ramp(8, device).requires_grad_(), ramp(8, device)
-        with torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
-            y = function(x, state)
         bump(state)
-        return torch.autograd.grad(in_a_checkpoint(function, y, state).sum(), x)
 
-    torch.testing.assert_close(gradient_of(torch.compile(sine)), gradient_of(sine))
+    def gradient_of(function):
+        return gradient(function, device, write, lambda device: ramp(12, device)[4:])
 
-
-def test_a_backward_pass_that_fails_leaves_nothing_watched(device, installed, copies):
-    x, state = ramp(8, device).requires_grad_(), ramp(8, device)
-    x.register_hook(lambda _: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        in_a_checkpoint(torch.compile(sine), x, state).sum().backward()
-    gc.collect()
-    bump(state)
-    assert copies == []
+    check_either_size(gradient_of, torch.compile(READS[read]), READS[read])
 
 
-def test_memory_that_the_graph_reads_beside_a_tensor_is_not_lost(device, installed):
-    compiled = torch.compile(lambda x, state: sine(x, state.as_strided([8], [1])))
-    buffer = ramp(24, device)
-    got, _ = gradient(compiled, device, lambda _: bump(buffer[16:]), lambda _: buffer[:16:2])
-    torch.testing.assert_close(got, buffer[:8].sin())
+def test_an_error_if_the_part_that_eager_saves_has_no_fixed_place(device, installed):
+    def halves(x, state):
+        first, second = state.chunk(2)
+        return x[: len(first)] * first + x[len(first) :] * second.exp()
+
+    compiled, idle = torch.compile(halves, dynamic=True), lambda state: bump(state, 0.0)
+    torch.testing.assert_close(gradient(compiled, device, idle), gradient(halves, device, idle))
+    with pytest.raises(RuntimeError, match=r"of shape \[8\] and torch.float32"):
+        gradient(compiled, device)
+
+
+def test_memory_that_the_graph_reads_beside_a_tensor(device, installed):
+    def beside(x, state):
+        return sine(x, state.as_strided([8], [1]))
+
+    def gradient_of(function):
+        buffer = ramp(24, device)
+        return gradient(function, device, lambda _: bump(buffer), lambda _: buffer[:16:2])
+
+    check_either_size(gradient_of, torch.compile(beside), beside)
 
 
 def test_a_branch(device, installed):
@@ -212,15 +121,6 @@ def test_a_branch(device, installed):
         lambda x, state: torch.cond(x.sum() > -99, sine, torch.add, (x, state))
     )
     torch.testing.assert_close(gradient(compiled, device), gradient(sine, device))
-
-
-def test_a_hook_may_look_at_the_saved_tensors(device, installed):
-    def function(x, state):
-        result = torch.compile(sine)(x, state)
-        result.register_hook(lambda _: result.grad_fn.saved_tensors and None)
-        return result
-
-    torch.testing.assert_close(gradient(function, device), gradient(sine, device))
 
 
 def test_a_launch_after_a_graph_break(device, installed):
@@ -254,11 +154,7 @@ def test_a_result_may_be_overwritten_in_a_backward_pass(device, installed):
         y, z = function(x := ramp(8, device).requires_grad_())
         return torch.autograd.grad(Reuse.apply(y) + z.sum(), x)
 
-    torch.testing.assert_close(gradient_of(torch.compile(program)), gradient_of(program))
-
-
-def in_a_checkpoint(block, *args):
-    return checkpoint(block, *args, use_reentrant=False)
+    check_either_size(gradient_of, torch.compile(program), program)
 
 
 def offloaded(block, *args):
@@ -280,7 +176,44 @@ def test_each_call_gets_the_values_of_its_time(run, device, installed):
         loss = run(block, x := ramp(8, device).requires_grad_(), ramp(8, device)).sum()
         return [torch.autograd.grad(loss, x, retain_graph=again) for again in (True, False)]
 
-    torch.testing.assert_close(gradients(torch.compile(sine)), gradients(sine))
+    check_either_size(gradients, torch.compile(sine), sine)
+
+
+@pytest.mark.skipif(TORCH < (2, 10), reason="has no GraphExecGroup")
+def test_a_checkpoint_whose_second_run_serves_two_backward_passes(device, installed):
+    def gradients(function):
+        def block(x, y, start):
+            results = function(x, state := 2 * start), y.cos()
+            bump(state)
+            return results[0], results[1].cos()
+
+        x, y = (ramp(8, device).requires_grad_() for _ in "xy")
+        of_x, of_y = in_a_checkpoint(block, x, y, ramp(8, device))
+        with torch.utils.checkpoint.GraphExecGroup():
+            return torch.autograd.grad(of_y.sum(), y), torch.autograd.grad(of_x.sum(), x)
+
+    check_either_size(gradients, torch.compile(sine), sine)
+
+
+@pytest.mark.parametrize("run", [lambda block, *args: block(*args), in_a_checkpoint])
+def test_under_compiled_autograd(run, device, installed):
+    def gradient_of(function):
+        def block(x, start):
+            result = function(x, state := 2 * start)
+            bump(state)
+            return result.cos()
+
+        loss = run(block, x := ramp(8, device).requires_grad_(), ramp(8, device)).sum()
+        is_compiled = function is not sine
+        with (
+            compiled_autograd._enable(torch.compile(backend="eager"))
+            if is_compiled
+            else contextlib.nullcontext()
+        ):
+            loss.backward()
+        return x.grad
+
+    check_either_size(gradient_of, torch.compile(sine), sine)
 
 
 def stack_of(layer):
@@ -297,7 +230,7 @@ def layer_with_a_kernel(x, state):
 
 
 @pytest.mark.parametrize("is_region", [False, True], ids=["pieces", "regions"])
-def test_repeated_layers_copy_only_what_eager_does_not_save(is_region, device, installed, copies):
+def test_repeated_layers_copy_only_what_eager_does_not_save(is_region, device, installed):
     def gradient_of(program):
         states = [(ramp(8, device) + i, ramp(8, device) + 1) for i in range(8)]
         result = program(x := ramp(8, device).requires_grad_(), states)
@@ -308,8 +241,10 @@ def test_repeated_layers_copy_only_what_eager_does_not_save(is_region, device, i
 
     layer = layer_with_a_kernel
     program = stack_of(torch.compiler.nested_compile_region(layer) if is_region else layer)
-    got, wanted = gradient_of(torch.compile(program)), gradient_of(stack_of(layer))
-    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=0)
+    compiled = torch.compile(program)
+    with noting_copies() as copies:
+        gradient_of(compiled)
+    check_either_size(gradient_of, compiled, stack_of(layer), rtol=1e-4, atol=0)
     assert copies == [32] * 8
     assert bool(inductor_dedup.report().to_dict()["layers"].get("found")) != is_region
 
@@ -322,56 +257,25 @@ def test_a_tensor_subclass(device, installed):
         return torch.autograd.grad(result.sum(), x)[0].b
 
     for _ in ("compiled", "cached"):
-        torch.testing.assert_close(gradient_of(torch.compile(sine)), gradient_of(sine))
+        check_either_size(gradient_of, torch.compile(sine), sine)
         restart()
 
 
-def refill(state):
-    """As FSDP does with a parameter."""
-    state.untyped_storage().resize_(0)
-    state.untyped_storage().resize_(32)
-    state.data.zero_()
-    add_into[(1,)](ramp(8, state.device), 1.0, state)
-
-
-class Times(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, state):
-        ctx.save_for_backward(state)
-        return x * state
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * ctx.saved_tensors[0], None
-
-
-UNHARMED = {
-    "a Function saves it": (lambda x, state: Times.apply(x, state), bump),
-    "it is only read": (sine, lambda state: add_into[(1,)](state, 1.0, torch.ones_like(state))),
-    "eager reads the new values too": (torch.mul, bump),
-    "eager reads a part of them": (lambda x, state: x[:6] * state[1:7], bump),
-    "a checkpoint reads them": (lambda x, state: in_a_checkpoint(sine, x, state), bump),
-    "its memory is freed and filled again": (sine, refill),
+AS_EAGER = {
+    "a Function saves it": lambda x, state: Times.apply(x, state),
+    "eager reads the new values too": torch.mul,
+    "eager reads a part of them": lambda x, state: x[:6] * state[1:7],
+    "a checkpoint reads them": lambda x, state: in_a_checkpoint(sine, x, state),
 }
 
 
-@pytest.mark.parametrize("case", UNHARMED)
-def test_nothing_is_copied_if(case, device, installed, copies):
-    function, write = UNHARMED[case]
-    got = gradient(torch.compile(function), device, write)
-    torch.testing.assert_close(got, gradient(function, device, write))
+@pytest.mark.parametrize("case", AS_EAGER)
+def test_nothing_is_copied_if(case, device, installed):
+    with noting_copies() as copies:
+        check_either_size(
+            lambda f: gradient(f, device), torch.compile(AS_EAGER[case]), AS_EAGER[case]
+        )
     assert copies == []
-
-
-def test_a_copy_has_no_gaps_and_no_repeats(device, installed, copies):
-    def gradient_of(function):
-        buffer = ramp(1000, device)
-        result = function(x := ramp(8, device).requires_grad_(), buffer[100:900:100].expand(3, 8))
-        bump(buffer[200:208])
-        return torch.autograd.grad(result.sum(), x)
-
-    torch.testing.assert_close(gradient_of(torch.compile(sine)), gradient_of(sine))
-    assert copies == [32]
 
 
 def test_inputs_that_shared_memory_only_in_the_first_call(device, installed):
@@ -411,20 +315,6 @@ def test_a_graph_that_is_split_for_ddp(device, installed):
     assert len(seen.modules) > 2
 
 
-def test_nothing_is_watched_or_kept_after_the_backward_pass(device, installed, copies):
-    x, state = ramp(8, device).requires_grad_(), ramp(8, device)
-    compiled = torch.compile(sine)
-    result = compiled(x, state)
-    result.sum().backward()
-    compiled(x, state)  # and thrown away
-    bump(state)
-    assert copies == []
-    memory = weakref.ref(state.untyped_storage())
-    del state
-    assert memory() is None
-    assert result.grad_fn is not None
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", ["a side stream", "CUDA graphs"])
 def test_on_a_gpu_with(way, device, installed):
@@ -439,8 +329,23 @@ def test_on_a_gpu_with(way, device, installed):
     state = ramp(8, device)
     torch._dynamo.mark_static_address(state)
     compiled = torch.compile(sine, mode="reduce-overhead" if way == "CUDA graphs" else None)
-    for _ in range(5):
+    for size in [contextlib.nullcontext, *[as_if_large] * 5]:
         wanted = state.sin()
-        got, _ = gradient(compiled, device, write, lambda _: state)
+        with size():
+            got, _ = gradient(compiled, device, write, lambda _: state)
         torch.cuda.synchronize()
         torch.testing.assert_close(got, wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [contextlib.nullcontext, as_if_large])
+def test_a_step_that_the_program_captures(size, device, installed):
+    compiled, graph, stream = torch.compile(sine), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with size():
+        with torch.cuda.stream(stream):
+            gradient(compiled, device)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            got = gradient(compiled, device)
+    graph.replay()
+    torch.testing.assert_close(got, gradient(sine, device))

@@ -5,7 +5,8 @@ the sine again in its backward pass. Autograd notices if a torch op overwrites `
 but not if a kernel does. No release up to torch 2.16 makes this needless.
 
 ``marks`` finds such saved tensors while a graph is compiled, and changes none of its code.
-``watching`` has ``copies`` copy one before it is written, and gives the backward pass that copy.
+``calls`` saves a copy of a small one. A large one costs too much to copy in every step, so
+``watching`` has it copied only before a write, and proves the copy right with ``checksums``.
 ``writers`` tells it of each launch or graph that is about to write a tensor, and asks ``stores``.
 """
 
@@ -13,9 +14,9 @@ from __future__ import annotations
 
 from ...context import Context
 from ...support.patching import Patches
-from . import marks, watching, writers
+from . import calls, marks, writers
 
 
 def attach(context: Context, patches: Patches) -> None:
     marks.mark_saved_tensors(context, patches)
-    watching.watch_marked_tensors(context, patches, writers.announce_writes(patches))
+    calls.protect_marked_tensors(context, patches, writers.announce_writes(patches))

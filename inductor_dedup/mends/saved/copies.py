@@ -1,10 +1,10 @@
-"""Copies a saved tensor just before it is overwritten, and hands the copy out in its layout."""
+"""Copies a saved tensor, and hands the copy out in that tensor's layout."""
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,23 +17,8 @@ _hiding_from_transforms = find("torch:_C._DisableFuncTorch")
 _set_conj, _set_neg = find("torch:_C._set_conj"), find("torch:_C._set_neg")
 
 
-class Place(NamedTuple):
-    """Where a tensor lies in its storage."""
-
-    address: int  # of the storage
-    offset: int
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> Place:
-        address = tensor.untyped_storage().data_ptr()
-        return cls(address, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-
-
 @contextlib.contextmanager
-def _unseen() -> Iterator[None]:
+def unseen() -> Iterator[None]:
     """The program's own modes, such as a selective checkpoint's, are not to count our ops."""
     with (
         _hiding_from_modes(),
@@ -44,34 +29,70 @@ def _unseen() -> Iterator[None]:
         yield
 
 
-def _elements(storage: UntypedStorage, place: Place) -> Tensor:
-    """A copy that has neither the gaps of the tensor nor its broadcast repeats."""
-    steps = zip(place.sizes, place.strides, strict=True)
-    sizes = [size if stride else min(size, 1) for size, stride in steps]
-    view = torch.empty(0, dtype=place.dtype, device=storage.device)
-    return view.set_(storage, place.offset, sizes, place.strides).clone()
+class Place(NamedTuple):
+    """Where a tensor lies in its storage."""
+
+    offset: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Place:
+        return cls(tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @classmethod
+    def around(cls, tensor: Tensor) -> Place:
+        """All of its storage."""
+        return cls(0, (tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), tensor.dtype)
+
+    def within(self, storage: UntypedStorage, shift: int = 0) -> Tensor:
+        """A view of the elements, without their broadcast repeats."""
+        steps = zip(self.sizes, self.strides, strict=True)
+        sizes = [size if stride else min(size, 1) for size, stride in steps]
+        dtype = torch.uint8 if self.dtype.itemsize == 1 else self.dtype  # torch cannot copy fp4
+        memory = torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+        return memory.as_strided(sizes, self.strides, self.offset + shift)
 
 
 class Copy:
     """The values that one place had. It keeps no storage alive, and is of no use without that."""
 
     def __init__(self, storage: UntypedStorage, place: Place) -> None:
-        with _unseen():
-            values = _elements(storage, place)
+        with unseen():
+            values = place.within(storage).clone()  # which has no gaps
+        self._place = place
         self._values = weakref.WeakKeyDictionary({storage: values})
         self._stream = torch.cuda.current_stream(values.device) if values.is_cuda else None
 
-    def instead_of(self, tensor: Tensor) -> Tensor:
-        """``tensor`` with the old values. It comes back as it is if a hook has moved it."""
-        if (old := self._values.get(tensor.untyped_storage())) is None:
-            return tensor
+    def values(self, storage: UntypedStorage) -> Tensor:
+        """The copied elements, ready for use on the current stream."""
+        old = self._values[storage]
         if self._stream and self._stream != (stream := torch.cuda.current_stream(old.device)):
             stream.wait_stream(self._stream)
             old.record_stream(stream)
-        with _unseen():
-            if old.stride() != tensor.stride():
-                old = old.new_empty_strided(old.shape, tensor.stride()).copy_(old)
-            old = old.as_strided(tensor.shape, tensor.stride()).detach()
+        return old
+
+    def instead_of(self, tensor: Tensor, but_for: Iterable[Place] = ()) -> Tensor:
+        """``tensor`` with the old values, but for some parts, which count from its start."""
+        storage, start = tensor.untyped_storage(), tensor.storage_offset()
+        old, offset = self.values(storage), start - self._place.offset
+        with unseen():
+            if old.stride() != self._place.strides:
+                old = old.new_empty_strided(old.shape, self._place.strides).copy_(old)
+            for part in but_for:
+                new = part.within(storage, start)
+                part.within(old.untyped_storage(), offset).view(new.dtype).copy_(new)
+            old = old.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset).detach()
         _set_conj(old, tensor.is_conj())
         _set_neg(old, tensor.is_neg())
         return old.requires_grad_(tensor.requires_grad)  # by which torch refuses a double backward
+
+
+def copy_of(tensor: Tensor, place: Place) -> Tensor:
+    """What to save instead of ``tensor``, of whose storage the backward pass reads ``place``."""
+    is_plain = tensor.is_contiguous() and tensor.itemsize > 1
+    if not is_plain or tensor.is_conj() or tensor.is_neg() or place.sizes != tensor.shape:
+        return Copy(tensor.untyped_storage(), place).instead_of(tensor)
+    with _hiding_from_modes():  # the same, in a quarter of the time
+        return tensor.clone().requires_grad_(tensor.requires_grad)

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -18,16 +18,20 @@ from ...context import Context
 from ...support.patching import Patches, Stock, find
 from ...support.tensors import certainly, span
 from ...tracing.graphs import (
-    EXPOSED,
-    EXPOSED_OPERANDS,
+    OPERAND_READS,
+    READS,
+    Reads,
     backward_nodes,
     base_of,
+    reads_by_operand,
     storage_at,
     tensor_at,
     viewed,
 )
+from .copies import Place
 
-_POSITIONS = "inductor_dedup_exposed"  # of AOTAutograd's facts about a graph, which it caches
+_EXPOSURE = "inductor_dedup_exposure"  # in the meta of a tensor that the forward graph saves
+_EXPOSURES = "inductor_dedup_exposures"  # of AOTAutograd's facts about a graph, which it caches
 _TracingContext = find("torch._guards:TracingContext")
 _AS_STRIDED = torch.ops.aten.as_strided.default
 _REGION = torch.ops.higher_order.invoke_subgraph  # a call of a `nested_compile_region`
@@ -35,13 +39,22 @@ _CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")  # their backward pas
 
 _Memory = tuple[int | None, str | None]
 """A storage, and the input that leads to it. Two inputs may share one only in the first call."""
-_Reads = dict[_Memory, list[torch.Tensor]]
-"""What eager mode's backward pass reads of the memory that the program can reach."""
 
 
-def exposed_positions(facts: object) -> tuple[int, ...]:
-    """Which of a graph's saved tensors are exposed."""
-    return getattr(facts, _POSITIONS, ())
+class Exposure(NamedTuple):
+    """How a backward graph uses an exposed tensor."""
+
+    eager_parts: tuple[Place, ...] | None
+    """What eager mode reads too, and so must not get old values. None if we cannot say where."""
+    reads_beyond: bool
+    """Whether a copy has to hold the whole storage."""
+    has_cuda_graph: bool = False
+    """Whether a tensor at a new address would have the backward graph recorded again."""
+
+
+def exposures(facts: object) -> dict[int, Exposure]:
+    """The exposed tensors of a graph, by their position among those that it saves."""
+    return getattr(facts, _EXPOSURES, {})
 
 
 def _reachable(graph: Graph, results: int) -> list[Node]:
@@ -56,39 +69,25 @@ def _reachable(graph: Graph, results: int) -> list[Node]:
     return [node for node in nodes if isinstance(node, Node) and storage_at(node) is not None]
 
 
-def _input_behind(node: Node) -> str | None:
-    return base.name if (base := base_of(node)).op == "placeholder" else None
+def _memory(node: Node) -> _Memory:
+    base = base_of(node)
+    return storage_at(node), base.name if base.op == "placeholder" else None
 
 
 def _asks_a_size(node: Node) -> bool:
     return str(node.target).startswith("aten.sym_")
 
 
-def _read_in_eager(joint: GraphModule, node: Node) -> list[Node]:
-    """The operands that eager mode reads too, of a node that it runs in the backward pass."""
+def _operand_reads(joint: GraphModule, node: Node) -> dict[Node, Reads]:
+    """What a node of the backward pass reads of each operand."""
     if _asks_a_size(node) or str(node.target) in _CONTROL_FLOW:
-        return []
+        return {}
     if node.target is _REGION:  # which has been partitioned, and so marked, already
         region, _, *operands = node.args
         inputs = getattr(joint, region.target).graph.find_nodes(op="placeholder")
-        pairs = zip(operands, inputs, strict=False)
-        return [
-            each for each, given in pairs if isinstance(each, Node) and EXPOSED not in given.meta
-        ]
-    exposed = node.meta.pop(EXPOSED_OPERANDS, ())
-    return [each for each in node.all_input_nodes if each not in exposed]
-
-
-def _eager_reads(joint: GraphModule, results: int) -> _Reads:
-    """Asked before Inductor's passes, which drop copies: eager mode saves the copy."""
-    reachable = set(map(storage_at, _reachable(joint.graph, results)))
-    reads: _Reads = defaultdict(list)
-    checkpointed = {node for node in joint.graph.nodes if "recompute" in node.meta}
-    for node in backward_nodes(joint.graph) | checkpointed:
-        for operand in _read_in_eager(joint, node):
-            if (storage := storage_at(operand)) in reachable:
-                reads[storage, _input_behind(operand)].append(tensor_at(operand))
-    return reads
+        return reads_by_operand(operands, inputs)
+    of_a_routine: dict[Node, Reads] = node.meta.pop(OPERAND_READS, {})
+    return dict.fromkeys(node.all_input_nodes, Reads.AS_EAGER) | of_a_routine
 
 
 def _extent(tensor: torch.Tensor) -> tuple[Any, Any, Any]:
@@ -106,39 +105,81 @@ def _covers(outer: torch.Tensor, inner: torch.Tensor) -> bool:
     return all(map(certainly, (held == end - start, start <= within[0], within[1] <= end)))
 
 
-def _reads_more(saved: Node, given: Node, reads: _Reads) -> bool:
-    """Whether the backward graph reads a part of what it is given that eager mode would not."""
-    source, views = _input_behind(saved), [given]
-    for view in views:  # which grows
-        in_eager = reads.get((storage_at(view), source), ())
-        if not any(_covers(each, tensor_at(view)) for each in in_eager):
-            readers = [each for each in view.users if not _asks_a_size(each)]
-            if not all(map(viewed, readers)):
-                return True
-            views += readers
-    return False
-
-
-def _reaches_outside(given: Node) -> bool:
-    """Whether ``as_strided`` reads beside this tensor's elements, which a copy would not hold."""
+def _views(given: Node, is_last: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
+    """A tensor, its views, and theirs."""
     views = [given]
     for view in views:  # which grows
-        if view.target is _AS_STRIDED and not _covers(tensor_at(given), tensor_at(view)):
-            return True
-        views += filter(viewed, view.users)
-    return False
+        yield view
+        if not is_last(view):
+            views += filter(viewed, view.users)
 
 
-def _exposed(
-    forward: Graph, backward: Graph, results: int, reads: _Reads
-) -> Iterator[tuple[Node, Node]]:
-    """Each exposed tensor: its node in the forward graph, and its input to the backward one."""
+def _is_read(view: Node) -> bool:
+    return not all(viewed(each) or _asks_a_size(each) for each in view.users)
+
+
+def _parts(views: list[Node], whole: Node) -> tuple[Place, ...] | None:
+    """Where each view lies, from the start of ``whole``. None if that may differ between calls."""
+    first = tensor_at(whole)
+    parts = []
+    for view in map(tensor_at, views):
+        offset = view.storage_offset() - first.storage_offset()
+        is_fixed = all(isinstance(each, int) for each in (offset, *view.shape, *view.stride()))
+        if not is_fixed or view.element_size() != first.element_size():
+            return None
+        parts.append(Place.of(view)._replace(offset=offset))
+    return tuple(parts)
+
+
+class _EagerReads:
+    """What eager mode's backward pass reads of the memory that the program can reach.
+
+    This is asked before Inductor's passes, which drop copies: eager mode saves the copy.
+    """
+
+    def __init__(self, joint: GraphModule, results: int) -> None:
+        self._tensors: dict[_Memory, list[torch.Tensor]] = defaultdict(list)
+        self._in_subgraphs: dict[_Memory, Reads] = defaultdict(lambda: Reads(0))
+        reachable = set(map(storage_at, _reachable(joint.graph, results)))
+        checkpointed = {node for node in joint.graph.nodes if "recompute" in node.meta}
+        for node in backward_nodes(joint.graph) | checkpointed:
+            for operand, reads in _operand_reads(joint, node).items():
+                if storage_at(operand) not in reachable:
+                    continue
+                if Reads.EXPOSED in reads:
+                    self._in_subgraphs[_memory(operand)] |= reads
+                else:
+                    self._tensors[_memory(operand)].append(tensor_at(operand))
+
+    def mark(self, saved: Node, given: Node) -> None:
+        """Mark an exposed tensor: ``saved`` by the forward graph, ``given`` to the backward one."""
+
+        def is_eagers(view: Node) -> bool:
+            in_eager = self._tensors.get((storage_at(view), _memory(saved)[1]), ())
+            return any(_covers(each, tensor_at(view)) for each in in_eager)
+
+        views = {view: is_eagers(view) for view in _views(given, is_last=is_eagers)}
+        if not any(_is_read(view) for view, eagers in views.items() if not eagers):
+            return
+        eagers = [view for view, eagers in views.items() if eagers]
+        within = self._in_subgraphs[_memory(saved)]
+        reads = Reads.EXPOSED | within | (Reads.AS_EAGER if eagers else Reads(0))
+        strided = (tensor_at(view) for view in _views(given) if view.target is _AS_STRIDED)
+        if not all(_covers(tensor_at(given), each) for each in strided):
+            reads |= Reads.BEYOND
+        given.meta[READS] = reads
+        saved.meta[_EXPOSURE] = Exposure(
+            eager_parts=None if Reads.AS_EAGER in within else _parts(eagers, given),
+            reads_beyond=Reads.BEYOND in reads,
+        )
+
+
+def _reachable_saved(forward: Graph, backward: Graph, results: int) -> Iterator[tuple[Node, Node]]:
+    """Each such tensor's node in the forward graph, and its input to the backward one."""
     reachable = set(map(base_of, _reachable(forward, results)))
     inputs = {node.name: node for node in backward.find_nodes(op="placeholder")}
     for saved in forward.output_node().args[0][results:]:
-        given = inputs.get(getattr(saved, "name", None))
-        is_reachable = given and base_of(saved) in reachable
-        if is_reachable and _reads_more(saved, given, reads) and not _reaches_outside(given):
+        if (given := inputs.get(getattr(saved, "name", None))) and base_of(saved) in reachable:
             yield saved, given
 
 
@@ -150,20 +191,24 @@ def mark_saved_tensors(context: Context, patches: Patches) -> None:
     ) -> tuple[GraphModule, GraphModule]:
         reads = None
         with context.faults.catching("saved"):
-            reads = _eager_reads(joint, num_fwd_outputs) if context.enabled() else None
+            reads = _EagerReads(joint, num_fwd_outputs) if context.enabled() else None
         forward, backward = original(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
         if reads is not None:
             with context.faults.catching("saved"):
-                for saved, given in _exposed(forward.graph, backward.graph, num_fwd_outputs, reads):
-                    saved.meta[EXPOSED] = given.meta[EXPOSED] = True
+                for pair in _reachable_saved(forward.graph, backward.graph, num_fwd_outputs):
+                    reads.mark(*pair)
         return forward, backward
 
     def compile_forward(original: Stock, gm: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
         with context.faults.catching("saved"):
             if facts := getattr(_TracingContext.try_get(), "fw_metadata", None):
-                saved = enumerate(gm.graph.output_node().args[0][facts.num_forward :])
-                if places := tuple(i for i, each in saved if EXPOSED in getattr(each, "meta", ())):
-                    setattr(facts, _POSITIONS, places)
+                saved = gm.graph.output_node().args[0][facts.num_forward :]
+                marks = (getattr(each, "meta", {}).get(_EXPOSURE) for each in saved)
+                if exposed := {i: mark for i, mark in enumerate(marks) if mark}:
+                    is_recorded = bool(kwargs["compiler_config_extra"].cudagraphs)
+                    for i, mark in exposed.items():
+                        exposed[i] = mark._replace(has_cuda_graph=is_recorded)
+                    setattr(facts, _EXPOSURES, exposed)
         return original(gm, *args, **kwargs)
 
     module = "torch._inductor.compile_fx"

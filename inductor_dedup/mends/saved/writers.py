@@ -54,7 +54,7 @@ def announce_writes(patches: Patches) -> Callable[[], None]:
                     written[binary] = written_pointers(binary, len(pointers))
                 for tensor, is_written in zip(pointers, written[binary], strict=False):
                     if is_written:
-                        before_write(tensor)
+                        before_write(tensor, f"the kernel {binary.name}")
         return original(binary, grid, stream, *args)
 
     def run_graph(original: Stock, graph: Any, inputs: Sequence[Any]) -> Any:
@@ -62,7 +62,7 @@ def announce_writes(patches: Patches) -> Callable[[], None]:
             return original(graph, inputs)
         for position in graph.mutated_input_idxs:
             if isinstance(inputs[position], Tensor) and inputs[position].layout == torch.strided:
-                before_write(inputs[position])
+                before_write(inputs[position], "another graph")
         with scoped(_in_a_cuda_graph, bool(graph.fx_kwargs.get("cudagraphs"))):
             return original(graph, inputs)
 

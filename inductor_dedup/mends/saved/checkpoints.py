@@ -1,0 +1,57 @@
+"""Follows a watched tensor from a checkpoint's second run to the backward pass that reads it.
+
+The checkpoint throws the calls of that run away, and hands their tensors to the calls of its first
+run. So they are known only by their memory.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import UserDict
+from typing import Any
+
+from torch import Tensor
+
+from ...support.patching import exists, find
+from .copies import Place
+from .watching import Saved
+
+backward_pass = find("torch:_C._current_graph_task_id")  # -1 outside one
+_after_backward_pass = find("torch.autograd:Variable._execution_engine.queue_callback")
+_saved_tensor_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks")
+_GROUP = "torch.utils.checkpoint:GraphExecGroup._get_current_group"  # from torch 2.10
+_group_of_passes = find(_GROUP) if exists(_GROUP) else lambda: None
+
+_Run = UserDict[object, Saved]
+
+
+def is_checkpointed() -> bool:
+    hooks = _saved_tensor_hooks(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def _key(tensor: Tensor) -> object:
+    return weakref.ref(tensor.untyped_storage()), Place.of(tensor)
+
+
+class SecondRuns:
+    """What one graph has saved in them. A run serves one backward pass, or one group of passes."""
+
+    def __init__(self) -> None:
+        self._by_pass: weakref.WeakValueDictionary[int, _Run] = weakref.WeakValueDictionary()
+        self._by_group: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()
+
+    def _current(self) -> _Run:
+        if (group := _group_of_passes()) is not None:
+            return self._by_group.setdefault(group, UserDict())
+        if (run := self._by_pass.get(backward_pass())) is None:
+            run = self._by_pass[backward_pass()] = UserDict()
+            if backward_pass() >= 0:
+                _after_backward_pass(run.clear)  # so the pass owns it, also one that fails
+        return run
+
+    def add(self, tensor: Tensor, saved: Saved) -> None:
+        self._current()[_key(tensor)] = saved
+
+    def find(self, tensor: Tensor) -> Saved | None:
+        return self._current().get(_key(tensor))
