@@ -13,7 +13,7 @@ from ...context import Context
 from ...support.patching import Patches, Stock, find
 from ...support.tensors import span
 from ...tracing.skipping import untraced, wrap_in_every_step
-from .checkpoints import SecondRuns, backward_pass, is_checkpointed
+from .checkpoints import SecondRuns, backward_pass, is_a_checkpoints
 from .copies import copy_of
 from .marks import Exposure, exposures
 from .watching import Saved, Slot, watched
@@ -23,6 +23,7 @@ CHECKED_STEPS = 3  # a checksum reads the whole tensor, which would slow every s
 
 _Fake = find("torch._subclasses:FakeTensor")
 _keeps_graph = find("torch:_C._autograd._get_current_graph_task_keep_graph")
+_saved_tensor_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks")
 _compiled_autograd = find("torch._dynamo:compiled_autograd")
 find("torch._dynamo.compiled_autograd:in_compiled_autograd_region")
 # That of the installation which is in force. A graph may be older.
@@ -81,7 +82,10 @@ class _Graph:
 
     def pack(self, ctx: Any, tensors: list[Tensor]) -> None:
         """Put copies in the place of the small ones, and watch the others."""
-        ctx.watched, ctx.is_checkpointed = _Call(), is_checkpointed()
+        hooks = _saved_tensor_hooks(True)
+        ctx.watched = _Call()
+        ctx.has_hooks = bool(hooks)
+        ctx.is_checkpointed = bool(hooks) and is_a_checkpoints(hooks[0])
         if ctx.is_checkpointed and backward_pass() < 0:
             return  # its first run keeps nothing
         for position, slot in self._slots.items():
@@ -148,10 +152,10 @@ def _extend(context_class: Any, graph: _Graph) -> None:
     @untraced
     def compiled_autograd_key(ctx: Any) -> Any:
         """Compiled autograd asks for this, and then takes the tensors without ``saved_tensors``."""
-        for position, saved in ctx.watched.items():
-            variable = ctx._raw_saved_tensors[position]
-            if saved.is_recorded and variable.unpack_hook is None:
-                variable.register_hooks(saved.for_later, _as_packed)
+        for position, saved in list(ctx.watched.items()):
+            if saved.is_recorded and not ctx.has_hooks:  # a tensor takes only one pair
+                ctx._raw_saved_tensors[position].register_hooks(saved.for_later, _as_packed)
+                del ctx.watched[position]
         return key(ctx)
 
     context_class.save_for_backward = save_for_backward

@@ -18,16 +18,14 @@ from .watching import Saved
 
 backward_pass = find("torch:_C._current_graph_task_id")  # -1 outside one
 _after_backward_pass = find("torch.autograd:Variable._execution_engine.queue_callback")
-_saved_tensor_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks")
 _GROUP = "torch.utils.checkpoint:GraphExecGroup._get_current_group"  # from torch 2.10
 _group_of_passes = find(_GROUP) if exists(_GROUP) else lambda: None
 
 _Run = UserDict[object, Saved]
 
 
-def is_checkpointed() -> bool:
-    hooks = _saved_tensor_hooks(True)
-    return bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+def is_a_checkpoints(pack_hook: object) -> bool:
+    return getattr(pack_hook, "__module__", None) == "torch.utils.checkpoint"
 
 
 def _key(tensor: Tensor) -> object:
