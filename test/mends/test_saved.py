@@ -25,7 +25,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import inductor_dedup
 from inductor_dedup import testing
-from inductor_dedup.mends.saved.calls import CHECKED_STEPS
+from inductor_dedup.mends.saved.steps import CHECKED_STEPS
 
 
 def test_the_gradient_is_eagers_where_stocks_is_not_also_from_a_cache(device):
@@ -60,6 +60,7 @@ def change_and_restore(state):
 
 HIDDEN = {
     "data": lambda state: state.data.add_(1),
+    "new data": lambda state: setattr(state, "data", state + 1),
     "a table of addresses": lambda state: add_by_address[(1,)](
         torch.tensor([state.data_ptr()], device=state.device)
     ),
@@ -261,8 +262,15 @@ def test_a_tensor_subclass(device, installed):
         restart()
 
 
+class Negated(Times):
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.saved_tensors[0].neg() * gradient, None
+
+
 AS_EAGER = {
     "a Function saves it": lambda x, state: Times.apply(x, state),
+    "its backward begins without the gradient": lambda x, state: Negated.apply(x, state),
     "eager reads the new values too": torch.mul,
     "eager reads a part of them": lambda x, state: x[:6] * state[1:7],
     "a checkpoint reads them": lambda x, state: in_a_checkpoint(sine, x, state),
@@ -276,6 +284,39 @@ def test_nothing_is_copied_if(case, device, installed):
             lambda f: gradient(f, device), torch.compile(AS_EAGER[case]), AS_EAGER[case]
         )
     assert copies == []
+
+
+@pytest.mark.parametrize("exposed", ["an input", "a result"])
+def test_a_double_backward_is_refused_as_in_stock(exposed, device, installed):
+    def program(x):
+        y = x if exposed == "an input" else x @ x
+        return y, (2 * y).sin().sum()
+
+    loss = torch.compile(program)(x := ramp(16, device).view(4, 4).clone().requires_grad_())[1]
+    (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(loss + slope.square().sum(), x)
+
+
+def test_a_jagged_gradient_keeps_its_offsets(device, installed):
+    def loss(jagged):
+        return (2 * jagged).values().square().mean()
+
+    def gradient_of(function):
+        values = ramp(24, device).view(6, 4).requires_grad_()
+        offsets = torch.tensor([0, 2, 6], device=device)
+        jagged = torch.nested.nested_tensor_from_jagged(values, offsets)
+        return torch.autograd.grad(function(jagged), values)
+
+    torch.testing.assert_close(gradient_of(torch.compile(loss)), gradient_of(loss))
+
+
+def test_a_hook_is_given_the_parameter_itself(device, installed):
+    state, packed = torch.nn.Parameter(ramp(8, device), requires_grad=False), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: packed.append(t) or t, lambda t: t):
+        got, _ = gradient(torch.compile(sine), device, make_state=lambda _: state)
+    assert packed[0] is state
+    torch.testing.assert_close(got, ramp(8, device).sin())
 
 
 def test_inputs_that_shared_memory_only_in_the_first_call(device, installed):

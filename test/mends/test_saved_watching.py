@@ -9,14 +9,15 @@ import torch
 import triton
 import triton.language as tl
 from cases import ramp
-from overwrites import add_into, bump, gradient, in_a_checkpoint, noting_copies, sine
+from overwrites import add_into, as_if_large, bump, gradient, in_a_checkpoint, noting_copies, sine
+from torch._dynamo import compiled_autograd
 from torch.utils.checkpoint import checkpoint
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import inductor_dedup
-from inductor_dedup.mends.saved.calls import CHECKED_STEPS, SMALL_BYTES
+from inductor_dedup.mends.saved.calls import SMALL_BYTES
 from inductor_dedup.mends.saved.checksums import Checksum
-from inductor_dedup.mends.saved.watching import Saved
+from inductor_dedup.mends.saved.steps import CHECKED_STEPS
 
 LARGE = SMALL_BYTES // 4 + 1  # of float32
 
@@ -58,10 +59,16 @@ def test_a_kernel_may_restore_what_a_hidden_write_has_changed(device, installed)
         check_large(compiled, device, write)
 
 
-def test_a_hidden_write_is_an_error(device, installed):
+@pytest.mark.parametrize(
+    "write",
+    [lambda t: t.data[-1].neg_(), lambda t: setattr(t, "data", -t)],
+    ids=["in place", "replaced"],
+)
+def test_a_hidden_write_is_an_error(write, device, installed):
     compiled = torch.compile(sine)
-    with pytest.raises(RuntimeError, match=rf"\[{LARGE}\] .* a write that autograd did not see"):
-        large_gradient(compiled, device, lambda state: state.data[-1].neg_())
+    check_large(compiled, device, lambda state: setattr(state, "data", state.clone()))
+    with pytest.raises(RuntimeError, match=rf"\[{LARGE}\] .* something other than a Triton kernel"):
+        large_gradient(compiled, device, write)
 
 
 def test_a_kernel_that_first_changes_it_later_is_an_error(device, installed):
@@ -79,26 +86,75 @@ def test_a_later_write_that_changes_nothing_is_no_error(device, installed):
         check_large(compiled, device, write)
 
 
-RUNS = {
-    "plainly": lambda layer, *args: layer(*args),
-    "in a checkpoint": in_a_checkpoint,
-    "in a reentrant checkpoint": lambda *args: checkpoint(*args, use_reentrant=True),
+def reentrant(*args):
+    return checkpoint(*args, use_reentrant=True)
+
+
+RUNS = {  # how a layer is run, and its checksums in both passes
+    "plainly": (lambda layer, *args: layer(*args), 2),
+    "with a call that is dropped": (lambda layer, *args: [layer(*args), layer(*args)][0], 3),
+    "in a checkpoint": (in_a_checkpoint, 2),
+    "in a reentrant one": (reentrant, 2),
+    "in both": (lambda layer, *args: reentrant(in_a_checkpoint, layer, *args), 3),
+    "with and without": (lambda layer, x, s: layer(in_a_checkpoint(layer, x, s), s + 1), 4),
 }
 
 
+def checksums_by_step(step, steps):
+    with mock.patch.object(Checksum, "at", wraps=Checksum.at) as taken, as_if_large():
+        for _ in range(steps):
+            taken.reset_mock()
+            step()
+            yield taken.call_count
+
+
 @pytest.mark.parametrize("run", RUNS)
-def test_checksums_are_taken_in_the_first_steps_only(run, device, installed, copies):
-    compiled, state, counts = torch.compile(sine), ramp(8, device), []
-    states = [state + i for i in range(5)]
+def test_checksums_are_taken_in_the_first_steps_only(run, device, installed):
+    compiled, (run, checksums) = torch.compile(sine), RUNS[run]
+
+    def step():
+        x = ramp(8, device).requires_grad_() * 1
+        for i in range(5):
+            x = run(compiled, x, ramp(8, device) + i)
+        x.sum().backward()
+
+    counts = list(checksums_by_step(step, CHECKED_STEPS + 2))
+    assert counts == [5 * checksums] * CHECKED_STEPS + [0, 0]
+
+
+def test_checksums_end_also_if_no_backward_pass_follows(device, installed):
+    compiled, x = torch.compile(sine), ramp(8, device).requires_grad_()
+    counts = list(checksums_by_step(lambda: compiled(x, ramp(8, device)), 8))
+    assert counts == [1] * 6 + [0] * 2
+
+
+@pytest.mark.parametrize("way", ["compiled autograd", "retain_graph"])
+def test_a_write_after_the_backward_pass_has_no_later_forward_pass_copy(
+    way, device, installed, copies
+):
+    compiled, state, losses = torch.compile(sine), ramp(8, device), []
     for _ in range(CHECKED_STEPS + 2):
-        with mock.patch.object(Saved, "take_checksum", autospec=True) as take:
-            x = ramp(8, device).requires_grad_() * 1
-            for state in states:
-                x = RUNS[run](compiled, x, state)
-            x.sum().backward()
-        counts.append(take.call_count)
-    assert counts == [5] * CHECKED_STEPS + [0, 0]
-    assert copies == []
+        copies.clear()
+        losses.append(compiled(ramp(8, device).requires_grad_(), state).sum())
+        assert copies == []
+        if way == "retain_graph":
+            losses[-1].backward(retain_graph=True)
+        else:
+            with compiled_autograd._enable(torch.compile(backend="eager")):
+                losses[-1].backward()
+        bump(state)
+    assert copies == ([32] if way == "retain_graph" else [])
+
+
+def test_overlapping_windows_are_copied_as_the_memory_that_they_share(device, installed, copies):
+    def gradient_of(function):
+        signal = ramp(100, device)
+        result = function(x := ramp(8, device).requires_grad_(), signal[4:].unfold(0, 8, 1))
+        bump(signal[8:16])
+        return torch.autograd.grad(result.sum(), x)
+
+    torch.testing.assert_close(gradient_of(torch.compile(sine)), gradient_of(sine))
+    assert copies == [96 * 4]
 
 
 def test_a_checksum_depends_on_every_byte_and_its_place_but_not_on_strides(device):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,14 +14,13 @@ from ...support.patching import Patches, Stock, find
 from ...support.tensors import span
 from ...tracing.skipping import untraced, wrap_in_every_step
 from .checkpoints import SecondRuns, backward_pass, is_a_checkpoints
-from .copies import copy_of
+from .copies import Copy, has_values, is_plain, with_history_of
 from .marks import Exposure, exposures
-from .watching import Saved, Slot, watched
+from .steps import FirstSteps
+from .watching import Copied, Saved, Slot, watched
 
 SMALL_BYTES = 256 << 10  # to copy that takes no longer than to watch it
-CHECKED_STEPS = 3  # a checksum reads the whole tensor, which would slow every step down
 
-_Fake = find("torch._subclasses:FakeTensor")
 _keeps_graph = find("torch:_C._autograd._get_current_graph_task_keep_graph")
 _saved_tensor_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks")
 _compiled_autograd = find("torch._dynamo:compiled_autograd")
@@ -30,35 +29,16 @@ find("torch._dynamo.compiled_autograd:in_compiled_autograd_region")
 _see_writes: list[Callable[[], None]] = []
 
 
-class _Call(dict[int, Saved]):
-    """What one call has watched, by position. It ends with its backward pass, or its results."""
+class _Call:
+    """One call of a graph. It ends with its backward pass, or when its results are dropped."""
 
-
-class _FirstSteps:
-    """Counts a graph's steps. One may call it many times, as for each of a model's layers."""
+    __slots__ = ("__weakref__", "has_hooks", "is_checkpointed", "records")
 
     def __init__(self) -> None:
-        self._steps = self._ended_calls = 0
-        self._moment: object = None
-
-    def include(self, call: _Call) -> bool:
-        if self._steps <= CHECKED_STEPS:
-            # A checkpoint's calls begin and end in turn, all during one backward pass.
-            moment = (backward_pass(), self._ended_calls if backward_pass() < 0 else None)
-            self._steps += moment != self._moment
-            self._moment = moment
-            weakref.finalize(call, self._count_ended_call)
-        return self._steps <= CHECKED_STEPS
-
-    def _count_ended_call(self) -> None:
-        self._ended_calls += 1
-
-
-def _has_values(tensor: Tensor) -> bool:
-    """Dynamo runs the parts of a graph that it has split for DDP on fake tensors."""
-    return (
-        not (isinstance(tensor, _Fake) or tensor.is_meta) and tensor.untyped_storage().nbytes() > 0
-    )
+        hooks = _saved_tensor_hooks(True)
+        self.has_hooks = bool(hooks)
+        self.is_checkpointed = self.has_hooks and is_a_checkpoints(hooks[0])
+        self.records: dict[int, Saved | Copied] = {}  # by position
 
 
 def _bytes_to_copy(tensor: Tensor, exposure: Exposure) -> int:
@@ -77,55 +57,67 @@ class _Graph:
     def __init__(self, context: Context, exposed: dict[int, Exposure]) -> None:
         self._faults = context.faults
         self._slots = {position: Slot(exposure) for position, exposure in exposed.items()}
-        self._first_steps = _FirstSteps()
+        self._first_steps = FirstSteps()
         self._second_runs = SecondRuns()
 
-    def pack(self, ctx: Any, tensors: list[Tensor]) -> None:
-        """Put copies in the place of the small ones, and watch the others."""
-        hooks = _saved_tensor_hooks(True)
-        ctx.watched = _Call()
-        ctx.has_hooks = bool(hooks)
-        ctx.is_checkpointed = bool(hooks) and is_a_checkpoints(hooks[0])
-        if ctx.is_checkpointed and backward_pass() < 0:
+    def pack(self, call: _Call, tensors: list[Tensor]) -> None:
+        """Copy or watch each one. The program's hooks are still given the tensor itself."""
+        if call.is_checkpointed and backward_pass() < 0:
             return  # its first run keeps nothing
         for position, slot in self._slots.items():
-            if position < len(tensors) and _has_values(tensors[position]):
-                tensors[position] = self._to_save(ctx, position, tensors[position], slot)
+            if position >= len(tensors) or not has_values(tensor := tensors[position]):
+                continue
+            if call.is_checkpointed:
+                tensors[position] = self._for_second_run(call, tensor, slot)
+            else:
+                call.records[position] = self._record(call, tensor, slot)
 
-    def _to_save(self, ctx: Any, position: int, tensor: Tensor, slot: Slot) -> Tensor:
+    def _record(self, call: _Call, tensor: Tensor, slot: Slot) -> Saved | Copied:
         exposure = slot.exposure
         is_cheap = _bytes_to_copy(tensor, exposure) <= SMALL_BYTES and not exposure.has_cuda_graph
-        if is_cheap and exposure.eager_parts == ():
-            return copy_of(tensor, slot.read_of(tensor))
-        earlier = self._second_runs.find(tensor) if ctx.is_checkpointed else None
-        if earlier and (earlier.is_recorded or slot.gets_written):  # perhaps with other values
-            return copy_of(tensor, slot.read_of(tensor))
-        copied = slot.gets_written or (is_cheap and exposure.eager_parts is not None)
-        saved = ctx.watched[position] = earlier or self._watch(ctx.watched, tensor, slot, copied)
-        if not ctx.is_checkpointed:
-            return tensor
-        self._second_runs.add(tensor, saved)
-        if saved.is_recorded and _compiled_autograd.in_compiled_autograd_region:
-            return saved.for_later(tensor)  # nothing will ask for it
-        return tensor
-
-    def _watch(self, call: _Call, tensor: Tensor, slot: Slot, copied: bool) -> Saved:
+        is_whole = exposure.eager_parts == () and not exposure.reads_beyond
+        if is_cheap and is_whole and is_plain(tensor):
+            return Copied(tensor, has_hooks=call.has_hooks)
+        if slot.gets_written or (is_cheap and exposure.eager_parts is not None):
+            return Saved(tensor, slot, copied=True, has_hooks=call.has_hooks)
         for start in _see_writes:
             start()
-        saved = Saved(tensor, slot, copied=copied)
-        if not copied and self._first_steps.include(call):
+        saved = Saved(tensor, slot, copied=False, has_hooks=call.has_hooks)
+        if self._first_steps.include(call):
             with self._faults.catching("saved"):
                 if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
                     saved.take_checksum(tensor)
         return saved
 
-    def unpack(self, ctx: Any, tensors: list[Tensor]) -> None:
-        """Put the old values in the place of each one that has been written."""
-        for position in self._slots if ctx.is_checkpointed else ctx.watched:
+    def _for_second_run(self, call: _Call, tensor: Tensor, slot: Slot) -> Tensor:
+        """What to save. The checkpoint gives it the history that the first run's tensor had."""
+        earlier = self._second_runs.find(tensor)
+        if earlier and (earlier.is_recorded or slot.gets_written):  # perhaps with other values
+            return Copy(tensor.untyped_storage(), slot.read_of(tensor)).instead_of(tensor)
+        record = earlier or self._record(call, tensor, slot)
+        if isinstance(record, Copied):
+            return record.for_later(tensor)
+        self._second_runs.add(tensor, record)
+        if record.is_recorded and _compiled_autograd.in_compiled_autograd_region:
+            return record.for_later(tensor)  # nothing will ask for it
+        return tensor
+
+    def unpack(self, call: _Call, tensors: list[Tensor]) -> None:
+        """Put the old values in the place of each one that may have been written."""
+        self._first_steps.note_backward_pass()
+        for position in self._slots if call.is_checkpointed else call.records:
             if position < len(tensors):
-                again = ctx.is_checkpointed and self._second_runs.find(tensors[position])
-                if saved := again or ctx.watched.get(position):
-                    tensors[position] = saved.for_backward(tensors[position])
+                tensor = tensors[position]
+                if record := call.records.get(position) or self._second_runs.find(tensor):
+                    tensors[position] = with_history_of(tensor, record.for_backward(tensor))
+
+    def unpack_by_hooks(self, call: _Call, variables: Sequence[Any]) -> None:
+        """Compiled autograd takes the tensors from their ``SavedVariable``, which has one hook."""
+        self._first_steps.note_backward_pass()
+        for position, record in list(call.records.items()):
+            if record.is_recorded and not call.has_hooks:
+                variables[position].register_hooks(record.for_later, _as_packed)
+                del call.records[position]
 
 
 def _extend(context_class: Any, graph: _Graph) -> None:
@@ -133,29 +125,31 @@ def _extend(context_class: Any, graph: _Graph) -> None:
     save, unpack = context_class.save_for_backward, context_class.saved_tensors.__get__
     clear, key = context_class.maybe_clear_saved_tensors, context_class._compiled_autograd_key
 
+    def end_call(ctx: Any) -> None:
+        if not _keeps_graph():
+            ctx.exposing_call = _Call()
+
     @untraced
     def save_for_backward(ctx: Any, *tensors: Tensor) -> None:
-        graph.pack(ctx, packed := list(tensors))
+        ctx.exposing_call = _Call()
+        graph.pack(ctx.exposing_call, packed := list(tensors))
         save(ctx, *packed)
 
     @untraced
     def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
-        graph.unpack(ctx, tensors := list(unpack(ctx)))
+        graph.unpack(ctx.exposing_call, tensors := list(unpack(ctx)))
         return tuple(tensors)
 
     @untraced
     def maybe_clear_saved_tensors(ctx: Any) -> None:
         clear(ctx)
-        if not _keeps_graph():
-            ctx.watched = _Call()
+        end_call(ctx)
 
     @untraced
     def compiled_autograd_key(ctx: Any) -> Any:
-        """Compiled autograd asks for this, and then takes the tensors without ``saved_tensors``."""
-        for position, saved in list(ctx.watched.items()):
-            if saved.is_recorded and not ctx.has_hooks:  # a tensor takes only one pair
-                ctx._raw_saved_tensors[position].register_hooks(saved.for_later, _as_packed)
-                del ctx.watched[position]
+        """Compiled autograd asks for this in each pass, and calls neither of the two above."""
+        graph.unpack_by_hooks(ctx.exposing_call, ctx._raw_saved_tensors)
+        end_call(ctx)
         return key(ctx)
 
     context_class.save_for_backward = save_for_backward

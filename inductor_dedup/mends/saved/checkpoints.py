@@ -24,6 +24,11 @@ _group_of_passes = find(_GROUP) if exists(_GROUP) else lambda: None
 _Run = UserDict[object, Saved]
 
 
+def keep_for_backward_pass(value: object) -> None:
+    """Have the running pass own ``value`` until it ends, also if it fails."""
+    _after_backward_pass(lambda: value)
+
+
 def is_a_checkpoints(pack_hook: object) -> bool:
     return getattr(pack_hook, "__module__", None) == "torch.utils.checkpoint"
 
@@ -45,7 +50,7 @@ class SecondRuns:
         if (run := self._by_pass.get(backward_pass())) is None:
             run = self._by_pass[backward_pass()] = UserDict()
             if backward_pass() >= 0:
-                _after_backward_pass(run.clear)  # so the pass owns it, also one that fails
+                keep_for_backward_pass(run)
         return run
 
     def add(self, tensor: Tensor, saved: Saved) -> None:

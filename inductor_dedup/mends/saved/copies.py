@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from ...support.patching import find
+from ...support.tensors import span
 
+_Fake = find("torch._subclasses:FakeTensor")
 _hiding_from_modes = find("torch:_C._DisableTorchDispatch")
 _hiding_from_transforms = find("torch:_C._DisableFuncTorch")
 _set_conj, _set_neg = find("torch:_C._set_conj"), find("torch:_C._set_neg")
@@ -29,6 +32,13 @@ def unseen() -> Iterator[None]:
         yield
 
 
+def has_values(tensor: Tensor) -> bool:
+    """Dynamo runs the parts of a graph that it has split for DDP on fake tensors."""
+    return (
+        not (isinstance(tensor, _Fake) or tensor.is_meta) and tensor.untyped_storage().nbytes() > 0
+    )
+
+
 class Place(NamedTuple):
     """Where a tensor lies in its storage."""
 
@@ -42,17 +52,27 @@ class Place(NamedTuple):
         return cls(tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     @classmethod
+    def holding(cls, tensor: Tensor) -> Place:
+        """Its own, unless its elements overlap so much that all the memory between is less."""
+        place = cls.of(tensor)
+        if tensor.is_contiguous() or (between := span(tensor)) >= math.prod(place._distinct()):
+            return place
+        return place._replace(sizes=(between,), strides=(1,))
+
+    @classmethod
     def around(cls, tensor: Tensor) -> Place:
         """All of its storage."""
         return cls(0, (tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), tensor.dtype)
 
+    def _distinct(self) -> list[int]:
+        steps = zip(self.sizes, self.strides, strict=True)
+        return [size if stride else min(size, 1) for size, stride in steps]
+
     def within(self, storage: UntypedStorage, shift: int = 0) -> Tensor:
         """A view of the elements, without their broadcast repeats."""
-        steps = zip(self.sizes, self.strides, strict=True)
-        sizes = [size if stride else min(size, 1) for size, stride in steps]
         dtype = torch.uint8 if self.dtype.itemsize == 1 else self.dtype  # torch cannot copy fp4
         memory = torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
-        return memory.as_strided(sizes, self.strides, self.offset + shift)
+        return memory.as_strided(self._distinct(), self.strides, self.offset + shift)
 
 
 class Copy:
@@ -86,13 +106,31 @@ class Copy:
             old = old.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset).detach()
         _set_conj(old, tensor.is_conj())
         _set_neg(old, tensor.is_neg())
-        return old.requires_grad_(tensor.requires_grad)  # by which torch refuses a double backward
+        return old
 
 
-def copy_of(tensor: Tensor, place: Place) -> Tensor:
-    """What to save instead of ``tensor``, of whose storage the backward pass reads ``place``."""
-    is_plain = tensor.is_contiguous() and tensor.itemsize > 1
-    if not is_plain or tensor.is_conj() or tensor.is_neg() or place.sizes != tensor.shape:
-        return Copy(tensor.untyped_storage(), place).instead_of(tensor)
-    with _hiding_from_modes():  # the same, in a quarter of the time
-        return tensor.clone().requires_grad_(tensor.requires_grad)
+def is_plain(tensor: Tensor) -> bool:
+    """Whether ``quick_copy`` gives what a ``Copy`` would, which takes several times as long."""
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return bool(tensor.is_contiguous() and tensor.itemsize > 1 and not is_lazy)
+
+
+def quick_copy(tensor: Tensor) -> Tensor:
+    with _hiding_from_modes():
+        return tensor.clone()
+
+
+class _WithHistory(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, old: Tensor) -> Tensor:
+        return old.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def with_history_of(tensor: Tensor, old: Tensor) -> Tensor:
+    """Torch refuses a double backward only if that would reach its graph's tensors."""
+    is_needed = torch.is_grad_enabled() and old is not tensor and tensor.requires_grad
+    return _WithHistory.apply(tensor, old) if is_needed else old

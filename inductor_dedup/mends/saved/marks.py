@@ -78,6 +78,19 @@ def _asks_a_size(node: Node) -> bool:
     return str(node.target).startswith("aten.sym_")
 
 
+def _run_in_eagers_backward_pass(joint: Graph) -> set[Node]:
+    """A Function's ``backward`` may begin with ops that have no tag, and use no gradient.
+
+    From torch 2.10 every op of the forward pass has one, until Inductor's passes replace some.
+    """
+    nodes = list(joint.nodes)
+    tagged = [i for i, node in enumerate(nodes) if node.meta.get("partitioner_tag") == "is_forward"]
+    later = nodes[tagged[-1] :] if tagged else []
+    calls = (node for node in later if node.op == "call_function")
+    untagged = {node for node in calls if not node.meta.get("partitioner_tag")}
+    return backward_nodes(joint) | untagged | {node for node in nodes if "recompute" in node.meta}
+
+
 def _operand_reads(joint: GraphModule, node: Node) -> dict[Node, Reads]:
     """What a node of the backward pass reads of each operand."""
     if _asks_a_size(node) or str(node.target) in _CONTROL_FLOW:
@@ -141,8 +154,11 @@ class _EagerReads:
         self._tensors: dict[_Memory, list[torch.Tensor]] = defaultdict(list)
         self._in_subgraphs: dict[_Memory, Reads] = defaultdict(lambda: Reads(0))
         reachable = set(map(storage_at, _reachable(joint.graph, results)))
-        checkpointed = {node for node in joint.graph.nodes if "recompute" in node.meta}
-        for node in backward_nodes(joint.graph) | checkpointed:
+        for node in joint.graph.output_node().args[0][results:]:
+            # A jagged gradient is made of its input's offsets, which a copy could not stand for.
+            if isinstance(node, Node) and storage_at(node) in reachable:
+                self._tensors[_memory(node)].append(tensor_at(node))
+        for node in _run_in_eagers_backward_pass(joint.graph):
             for operand, reads in _operand_reads(joint, node).items():
                 if storage_at(operand) not in reachable:
                     continue
@@ -200,16 +216,20 @@ def mark_saved_tensors(context: Context, patches: Patches) -> None:
         return forward, backward
 
     def compile_forward(original: Stock, gm: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
+        exposed: dict[int, Exposure] = {}
         with context.faults.catching("saved"):
             if facts := getattr(_TracingContext.try_get(), "fw_metadata", None):
                 saved = gm.graph.output_node().args[0][facts.num_forward :]
                 marks = (getattr(each, "meta", {}).get(_EXPOSURE) for each in saved)
-                if exposed := {i: mark for i, mark in enumerate(marks) if mark}:
-                    is_recorded = bool(kwargs["compiler_config_extra"].cudagraphs)
-                    for i, mark in exposed.items():
-                        exposed[i] = mark._replace(has_cuda_graph=is_recorded)
-                    setattr(facts, _EXPOSURES, exposed)
-        return original(gm, *args, **kwargs)
+                exposed = {i: mark for i, mark in enumerate(marks) if mark}
+        compiled = original(gm, *args, **kwargs)
+        if exposed:
+            with context.faults.catching("saved"):
+                is_recorded = bool(kwargs["compiler_config_extra"].cudagraphs)  # final only now
+                for i, mark in exposed.items():
+                    exposed[i] = mark._replace(has_cuda_graph=is_recorded)
+                setattr(facts, _EXPOSURES, exposed)
+        return compiled
 
     module = "torch._inductor.compile_fx"
     patches.wrap(f"{module}:partition_fn", partition, "gm")

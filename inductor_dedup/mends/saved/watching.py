@@ -15,7 +15,7 @@ from typing import cast
 from torch import Tensor, UntypedStorage
 
 from .checksums import Checksum
-from .copies import Copy, Place
+from .copies import Copy, Place, has_values, quick_copy
 from .marks import Exposure
 
 
@@ -24,24 +24,28 @@ class Slot:
     """One exposed tensor of a graph, over all its calls."""
 
     exposure: Exposure
-    gets_written: bool = False  # in an earlier call, so each forward pass now takes a copy
+    gets_written: bool = (
+        False  # before an earlier backward pass, so each forward pass now takes a copy
+    )
 
     def read_of(self, tensor: Tensor) -> Place:
         """The place in its storage that the backward pass may read."""
-        return Place.around(tensor) if self.exposure.reads_beyond else Place.of(tensor)
+        return Place.around(tensor) if self.exposure.reads_beyond else Place.holding(tensor)
 
 
 class Saved:
     """One exposed tensor, of one call of a graph."""
 
-    def __init__(self, tensor: Tensor, slot: Slot, *, copied: bool) -> None:
+    def __init__(self, tensor: Tensor, slot: Slot, *, copied: bool, has_hooks: bool) -> None:
         storage = tensor.untyped_storage()
         self._slot = slot
+        self._has_hooks = has_hooks
         self._storage, self._address = weakref.ref(storage), storage.data_ptr()
         self._place = Place.of(tensor)
-        self._read = slot.read_of(tensor) if slot.exposure.reads_beyond else self._place
+        self._read = slot.read_of(tensor)
         self._checksum: Checksum | None = None
-        self._writer = "a write that autograd did not see"
+        self._writer = "something other than a Triton kernel"
+        self._is_written = self._is_handed_on = False
         self._copy = Copy(storage, self._read) if copied else None
         self._is_copy_proven = copied
         if not copied:
@@ -61,40 +65,46 @@ class Saved:
         if self._address == storage.data_ptr():  # or a graph has freed that memory
             self._copy = self._copy or Copy(storage, self._read)
             self._writer = writer
-            self._slot.gets_written = True
+            self._is_written = True
+            self._slot.gets_written |= self._is_handed_on
 
     def for_backward(self, tensor: Tensor) -> Tensor:
         """What the backward pass is to read instead of the tensor that autograd has unpacked."""
-        if not self.is_recorded or self._has_moved(tensor):
+        if not self.is_recorded:
             return tensor
+        if self._has_moved(tensor):
+            if self._checksum and not self._has_hooks and has_values(tensor):  # by `.data = ...`
+                self._check_unchanged(self._checksum, tensor)
+            return tensor
+        self._slot.gets_written |= self._is_written
         storage, parts = tensor.untyped_storage(), self._slot.exposure.eager_parts
         if parts is not None and (proven := self._proven_copy(storage)):
             return proven.instead_of(tensor, but_for=parts)
-        self._check_unchanged(storage)
+        before = self._checksum or Checksum(cast(Copy, self._copy).values(storage))
+        self._check_unchanged(before, tensor)
         if parts is not None and self._copy and not self._checksum:  # so the two are equal, but
             return self._copy.instead_of(tensor, but_for=parts)  # another stream may yet write
         return tensor
 
     def for_later(self, tensor: Tensor) -> Tensor:
         """As ``for_backward``, where more may be written before the result is read."""
+        self._is_handed_on = True
         if not self._copy and not self._has_moved(tensor):
             self._copy = Copy(tensor.untyped_storage(), self._read)
         return self.for_backward(tensor)
 
     def _has_moved(self, tensor: Tensor) -> bool:
-        """Whether a hook has put other memory in its place, or its own is freed."""
-        storage = tensor.untyped_storage()
-        is_same = storage is self._storage() and Place.of(tensor) == self._place
-        return not (is_same and storage.nbytes())
+        """Whether other memory has been put in its place, or its own is freed."""
+        is_same = tensor.untyped_storage() is self._storage() and Place.of(tensor) == self._place
+        return not (is_same and has_values(tensor))
 
     def _proven_copy(self, storage: UntypedStorage) -> Copy | None:
         if self._copy and self._checksum and not self._is_copy_proven:
             self._is_copy_proven = self._checksum.matches(Checksum(self._copy.values(storage)))
         return self._copy if self._is_copy_proven else None
 
-    def _check_unchanged(self, storage: UntypedStorage) -> None:
-        before = self._checksum or Checksum(cast(Copy, self._copy).values(storage))
-        if before.matches(Checksum.at(storage, self._read)):
+    def _check_unchanged(self, before: Checksum, tensor: Tensor) -> None:
+        if before.matches(Checksum.at(tensor.untyped_storage(), self._slot.read_of(tensor))):
             return
         self._slot.gets_written = True
         raise RuntimeError(
@@ -103,6 +113,23 @@ class Saved:
             "since the forward pass. inductor_dedup cannot be sure of the old values. "
             "Pass the graph a clone of that tensor or, if it is a result, overwrite a clone."
         )
+
+
+class Copied:
+    """As a ``Saved`` that was copied in the forward pass, for a plain tensor and in less time."""
+
+    __slots__ = ("_address", "_old")
+    is_recorded = True
+
+    def __init__(self, tensor: Tensor, *, has_hooks: bool) -> None:
+        self._old = quick_copy(tensor)
+        self._address = tensor.data_ptr() if has_hooks else None
+
+    def for_backward(self, tensor: Tensor) -> Tensor:
+        """What a hook has put in other memory is left as it is."""
+        return self._old if self._address in (None, tensor.data_ptr()) else tensor
+
+    for_later = for_backward
 
 
 watched: weakref.WeakValueDictionary[weakref.ref[UntypedStorage], weakref.WeakSet[Saved]]
