@@ -68,17 +68,35 @@ HIDDEN = {
 }
 
 
+def test_a_small_mask_may_be_given_other_data(device, installed):
+    def masked(x, mask):
+        return x * ~mask
+
+    def gradient_of(function):
+        return gradient(
+            function,
+            device,
+            lambda t: setattr(t, "data", ~t),
+            lambda device: ramp(8, device) > ramp(8, device).mean(),
+        )
+
+    torch.testing.assert_close(gradient_of(torch.compile(masked)), gradient_of(masked))
+
+
 def test_a_small_tensor_may_be_written_in_any_way_at_any_step(device, installed):
     compiled = torch.compile(sine)
     for write in [*[lambda _: None] * (CHECKED_STEPS + 1), *HIDDEN.values(), bump]:
         torch.testing.assert_close(gradient(compiled, device, write), gradient(sine, device, write))
 
 
+PRODUCT = torch.compiler.nested_compile_region(lambda x, y: x * y)
 READS = {
     "a copy": lambda x, state: state.clone() * x,
     "a view of a copy": lambda x, state: state.clone().view(2, 4).t() * x.view(4, 2),
+    "a view of a copy of a part": lambda x, state: state[4:].clone().view(2, 2) * x[:4].view(2, 2),
     "a part, and eager another": lambda x, state: state[:4] * x[:4] + state[4:].exp() * x[4:],
     "the value that the graph wrote": lambda x, state: state.mul_(2).sin() * x,
+    "a copy, in a region": lambda x, state: PRODUCT(x, state.clone()),
     "bytes": lambda x, state: state.view(torch.int8)[3::4].float().sin() * x,
 }
 

@@ -18,6 +18,7 @@ import inductor_dedup
 from inductor_dedup.mends.saved.calls import SMALL_BYTES
 from inductor_dedup.mends.saved.checksums import Checksum
 from inductor_dedup.mends.saved.steps import CHECKED_STEPS
+from inductor_dedup.mends.saved.watching import Slot
 
 LARGE = SMALL_BYTES // 4 + 1  # of float32
 
@@ -86,6 +87,54 @@ def test_a_later_write_that_changes_nothing_is_no_error(device, installed):
         check_large(compiled, device, write)
 
 
+def test_a_part_that_the_graph_does_not_read_may_be_written_at_any_step(device, installed):
+    def first_row(x, state):
+        return sine(x[:8], state[:8])
+
+    def write(state):
+        state.data[-1] = 0
+
+    compiled = torch.compile(first_row)
+    for each in [*[write] * CHECKED_STEPS, lambda state: bump(state[8:16])]:
+        torch.testing.assert_close(
+            *(large_gradient(f, device, each) for f in (compiled, first_row))
+        )
+
+
+def test_a_hook_on_the_tensor_itself_may_round_it(device, installed, copies):
+    x, state = ramp(8, device).requires_grad_(), ramp(8, device)
+    result = torch.compile(sine)(x, state)
+    result.grad_fn._raw_saved_tensors[0].register_hooks(torch.Tensor.bfloat16, torch.Tensor.float)
+    torch.testing.assert_close(
+        torch.autograd.grad(result.sum(), x)[0], state.bfloat16().float().sin()
+    )
+
+
+def test_a_parameter_may_be_a_shard_until_the_backward_pass(device, installed, copies):
+    def write(state):
+        whole, state.data = state.clone(), state[:2].clone()
+        assert results[0].grad_fn.saved_tensors[0].shape == (2,)
+        state.data = whole
+
+    compiled, results = torch.compile(sine), []
+    got = gradient(lambda *args: results.append(compiled(*args)) or results[0], device, write)
+    torch.testing.assert_close(got, gradient(sine, device, leave_alone))
+
+
+def test_compiled_autograd_tells_tensors_apart_whichever_is_large(device, installed):
+    def both(x, a, b):
+        return a.sin() * x + b.cos() * x.square()
+
+    compiled = torch.compile(both, dynamic=True)
+    for rows in [*[(16, LARGE)] * (CHECKED_STEPS + 1), (LARGE, 16)]:
+        a, b = (torch.rand(2, n, device=device)[:, :4].detach() for n in rows)
+        x = torch.rand(2, 4, device=device, requires_grad=True)
+        loss = compiled(x, a, b).sum()
+        with compiled_autograd._enable(torch.compile(dynamic=True), dynamic=True):
+            loss.backward()
+        torch.testing.assert_close(x.grad, a.sin() + 2 * b.cos() * x)
+
+
 def reentrant(*args):
     return checkpoint(*args, use_reentrant=True)
 
@@ -101,7 +150,10 @@ RUNS = {  # how a layer is run, and its checksums in both passes
 
 
 def checksums_by_step(step, steps):
-    with mock.patch.object(Checksum, "at", wraps=Checksum.at) as taken, as_if_large():
+    with (
+        mock.patch.object(Slot, "checksum", autospec=True, side_effect=Slot.checksum) as taken,
+        as_if_large(),
+    ):
         for _ in range(steps):
             taken.reset_mock()
             step()
@@ -161,12 +213,12 @@ def test_a_checksum_depends_on_every_byte_and_its_place_but_not_on_strides(devic
     values = torch.arange(3 * 2**20, device=device, dtype=torch.float32).view(3, -1)
     values[0, 0] = torch.nan
     random_state = torch.get_rng_state()
-    checksum = Checksum(values)
+    checksum = Checksum([values])
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert checksum.matches(Checksum(values.t().contiguous().t()))
-    assert not checksum.matches(Checksum(values[[0, 2, 1]]))
+    assert checksum.matches(Checksum([values.t().contiguous().t()]))
+    assert not checksum.matches(Checksum([values[[0, 2, 1]]]))
     values[2, -2:] = values[2, -2:].flip(0)
-    assert not checksum.matches(Checksum(values))
+    assert not checksum.matches(Checksum([values]))
 
 
 def test_a_graph_outlasts_a_new_installation(device, installed, copies):

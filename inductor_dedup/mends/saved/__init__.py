@@ -5,7 +5,7 @@ the sine again in its backward pass. Autograd notices if a torch op overwrites `
 but not if a kernel does. No release up to torch 2.16 makes this needless.
 
 ``marks`` finds such saved tensors while a graph is compiled, and changes none of its code.
-``calls`` has a small one copied in each call. For a large one that would cost too much.
+``calls`` has a small one ``copied`` in each call. For a large one that would cost too much.
 ``watching`` has it copied only before a write, with ``checksums`` as proof in the first ``steps``.
 ``writers`` tells it of each launch or graph that is about to write a tensor, and asks ``stores``.
 """

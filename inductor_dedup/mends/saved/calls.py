@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,10 +16,11 @@ from ...support.patching import Patches, Stock, find
 from ...support.tensors import span
 from ...tracing.skipping import untraced, wrap_in_every_step
 from .checkpoints import SecondRuns, backward_pass, is_a_checkpoints
+from .copied import Copied, QuicklyCopied
 from .copies import Copy, has_values, is_plain, with_history_of
 from .marks import Exposure, exposures
 from .steps import FirstSteps
-from .watching import Copied, Saved, Slot, watched
+from .watching import Slot, Watched, watched
 
 SMALL_BYTES = 256 << 10  # to copy that takes no longer than to watch it
 
@@ -27,6 +30,7 @@ _compiled_autograd = find("torch._dynamo:compiled_autograd")
 find("torch._dynamo.compiled_autograd:in_compiled_autograd_region")
 # That of the installation which is in force. A graph may be older.
 _see_writes: list[Callable[[], None]] = []
+_Record = QuicklyCopied | Copied | Watched
 
 
 class _Call:
@@ -38,13 +42,18 @@ class _Call:
         hooks = _saved_tensor_hooks(True)
         self.has_hooks = bool(hooks)
         self.is_checkpointed = self.has_hooks and is_a_checkpoints(hooks[0])
-        self.records: dict[int, Saved | Copied] = {}  # by position
+        self.records: dict[int, _Record] = {}  # by position
 
 
 def _bytes_to_copy(tensor: Tensor, exposure: Exposure) -> int:
     if exposure.reads_beyond:
         return int(tensor.untyped_storage().nbytes())
     return int(tensor.nbytes if tensor.is_contiguous() else span(tensor) * tensor.itemsize)
+
+
+def _packed_as(values: Tensor, record: _Record | None, tensor: Tensor) -> Tensor:
+    """The hook keeps ``record`` alive, so that it learns of a write during the pass."""
+    return values
 
 
 def _as_packed(tensor: Tensor) -> Tensor:
@@ -57,7 +66,7 @@ class _Graph:
     def __init__(self, context: Context, exposed: dict[int, Exposure]) -> None:
         self._faults = context.faults
         self._slots = {position: Slot(exposure) for position, exposure in exposed.items()}
-        self._first_steps = FirstSteps()
+        self.first_steps = FirstSteps()
         self._second_runs = SecondRuns()
 
     def pack(self, call: _Call, tensors: list[Tensor]) -> None:
@@ -72,18 +81,18 @@ class _Graph:
             else:
                 call.records[position] = self._record(call, tensor, slot)
 
-    def _record(self, call: _Call, tensor: Tensor, slot: Slot) -> Saved | Copied:
+    def _record(self, call: _Call, tensor: Tensor, slot: Slot) -> _Record:
         exposure = slot.exposure
         is_cheap = _bytes_to_copy(tensor, exposure) <= SMALL_BYTES and not exposure.has_cuda_graph
         is_whole = exposure.eager_parts == () and not exposure.reads_beyond
         if is_cheap and is_whole and is_plain(tensor):
-            return Copied(tensor, has_hooks=call.has_hooks)
-        if slot.gets_written or (is_cheap and exposure.eager_parts is not None):
-            return Saved(tensor, slot, copied=True, has_hooks=call.has_hooks)
+            return QuicklyCopied(tensor, has_hooks=call.has_hooks)
+        if (is_cheap or slot.gets_written) and exposure.eager_parts is not None:
+            return Copied(tensor, slot, has_hooks=call.has_hooks)
         for start in _see_writes:
             start()
-        saved = Saved(tensor, slot, copied=False, has_hooks=call.has_hooks)
-        if self._first_steps.include(call):
+        saved = Watched(tensor, slot)
+        if self.first_steps.include(call):
             with self._faults.catching("saved"):
                 if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
                     saved.take_checksum(tensor)
@@ -95,7 +104,7 @@ class _Graph:
         if earlier and (earlier.is_recorded or slot.gets_written):  # perhaps with other values
             return Copy(tensor.untyped_storage(), slot.read_of(tensor)).instead_of(tensor)
         record = earlier or self._record(call, tensor, slot)
-        if isinstance(record, Copied):
+        if isinstance(record, QuicklyCopied):
             return record.for_later(tensor)
         self._second_runs.add(tensor, record)
         if record.is_recorded and _compiled_autograd.in_compiled_autograd_region:
@@ -104,20 +113,26 @@ class _Graph:
 
     def unpack(self, call: _Call, tensors: list[Tensor]) -> None:
         """Put the old values in the place of each one that may have been written."""
-        self._first_steps.note_backward_pass()
+        self.first_steps.note_backward_pass()
         for position in self._slots if call.is_checkpointed else call.records:
             if position < len(tensors):
                 tensor = tensors[position]
                 if record := call.records.get(position) or self._second_runs.find(tensor):
                     tensors[position] = with_history_of(tensor, record.for_backward(tensor))
 
-    def unpack_by_hooks(self, call: _Call, variables: Sequence[Any]) -> None:
-        """Compiled autograd takes the tensors from their ``SavedVariable``, which has one hook."""
-        self._first_steps.note_backward_pass()
-        for position, record in list(call.records.items()):
-            if record.is_recorded and not call.has_hooks:
-                variables[position].register_hooks(record.for_later, _as_packed)
-                del call.records[position]
+    def unpack_by_hooks(
+        self, call: _Call, tensors: Sequence[Tensor], variables: Sequence[Any]
+    ) -> None:
+        """Compiled autograd takes the tensors from their ``SavedVariable``s.
+
+        Each gets a hook in every call, because torch's key does not tell which ones have one.
+        """
+        for position in (each for each in self._slots if each < len(tensors)):
+            record = call.records.get(position)
+            values = record.for_later(tensors[position]) if record else tensors[position]
+            pack = functools.partial(_packed_as, values.detach(), record)
+            with contextlib.suppress(RuntimeError):  # it has a hook, of an earlier pass or a user's
+                variables[position].register_hooks(pack, _as_packed)
 
 
 def _extend(context_class: Any, graph: _Graph) -> None:
@@ -148,7 +163,9 @@ def _extend(context_class: Any, graph: _Graph) -> None:
     @untraced
     def compiled_autograd_key(ctx: Any) -> Any:
         """Compiled autograd asks for this in each pass, and calls neither of the two above."""
-        graph.unpack_by_hooks(ctx.exposing_call, ctx._raw_saved_tensors)
+        graph.first_steps.note_backward_pass()
+        if not ctx.exposing_call.has_hooks:  # `unpack` checks versions, which a hook would skip
+            graph.unpack_by_hooks(ctx.exposing_call, unpack(ctx), ctx._raw_saved_tensors)
         end_call(ctx)
         return key(ctx)
 

@@ -13,15 +13,16 @@ from typing import Any
 from torch import Tensor
 
 from ...support.patching import exists, find
+from .copied import Copied
 from .copies import Place
-from .watching import Saved
+from .watching import Watched
 
 backward_pass = find("torch:_C._current_graph_task_id")  # -1 outside one
 _after_backward_pass = find("torch.autograd:Variable._execution_engine.queue_callback")
 _GROUP = "torch.utils.checkpoint:GraphExecGroup._get_current_group"  # from torch 2.10
 _group_of_passes = find(_GROUP) if exists(_GROUP) else lambda: None
 
-_Run = UserDict[object, Saved]
+_Run = UserDict[object, Copied | Watched]
 
 
 def keep_for_backward_pass(value: object) -> None:
@@ -53,8 +54,8 @@ class SecondRuns:
                 keep_for_backward_pass(run)
         return run
 
-    def add(self, tensor: Tensor, saved: Saved) -> None:
+    def add(self, tensor: Tensor, saved: Copied | Watched) -> None:
         self._current()[_key(tensor)] = saved
 
-    def find(self, tensor: Tensor) -> Saved | None:
+    def find(self, tensor: Tensor) -> Copied | Watched | None:
         return self._current().get(_key(tensor))

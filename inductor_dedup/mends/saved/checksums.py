@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-from .copies import Place, unseen
+from .copies import unseen
 
 _PIECE_BYTES = 4 << 20  # a piece needs 17 times that while it is summed
 
@@ -24,18 +24,14 @@ def _pieces(values: Tensor) -> Iterator[Tensor]:
 class Checksum:
     """Each byte times a random weight, summed. Other bytes match less than once in 2**56."""
 
-    def __init__(self, values: Tensor) -> None:
-        generator = torch.Generator(values.device).manual_seed(0)  # the program's are untouched
-        count = min(values.nbytes, _PIECE_BYTES)
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        device = parts[0].device
+        generator = torch.Generator(device).manual_seed(0)  # the program's are untouched
+        count = min(max(part.nbytes for part in parts), _PIECE_BYTES)
         with unseen():
-            weights = torch.randint(2**62, (count,), generator=generator, device=values.device)
-            sums = [(piece * weights[: len(piece)]).sum() for piece in _pieces(values)]
-            self._sums = torch.stack(sums)
-
-    @classmethod
-    def at(cls, storage: UntypedStorage, place: Place) -> Checksum:
-        with unseen():
-            return cls(place.within(storage))
+            weights = torch.randint(2**62, (count,), generator=generator, device=device)
+            pieces = (piece for part in parts for piece in _pieces(part))
+            self._sums = torch.stack([(piece * weights[: len(piece)]).sum() for piece in pieces])
 
     def matches(self, other: Checksum) -> bool:
         """This waits for the GPU."""

@@ -7,6 +7,7 @@ graph, and eager mode's backward pass would not read that memory. The program ma
 from __future__ import annotations
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -44,6 +45,8 @@ _Memory = tuple[int | None, str | None]
 class Exposure(NamedTuple):
     """How a backward graph uses an exposed tensor."""
 
+    exposed_parts: tuple[Place, ...] | None
+    """What the backward graph reads and eager mode does not. None if that may be any of it."""
     eager_parts: tuple[Place, ...] | None
     """What eager mode reads too, and so must not get old values. None if we cannot say where."""
     reads_beyond: bool
@@ -103,6 +106,17 @@ def _operand_reads(joint: GraphModule, node: Node) -> dict[Node, Reads]:
     return dict.fromkeys(node.all_input_nodes, Reads.AS_EAGER) | of_a_routine
 
 
+def _is_a_regions_copy(joint: GraphModule, node: Node) -> bool:
+    """Whether a region has saved an operand that is a copy, which Inductor's passes may drop."""
+    if node.target is not operator.getitem or node.args[0].target is not _REGION:
+        return False
+    region, _, *operands = node.args[0].args
+    graph = getattr(joint, region.target).graph
+    passed = dict(zip(graph.find_nodes(op="placeholder"), operands, strict=False))
+    operand = passed.get(base_of(graph.output_node().args[0][node.args[1]]))
+    return isinstance(operand, Node) and base_of(operand).target is torch.ops.aten.clone.default
+
+
 def _extent(tensor: torch.Tensor) -> tuple[Any, Any, Any]:
     """In bytes: where a tensor starts, where it ends, and how much of that it holds."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
@@ -133,6 +147,8 @@ def _is_read(view: Node) -> bool:
 
 def _parts(views: list[Node], whole: Node) -> tuple[Place, ...] | None:
     """Where each view lies, from the start of ``whole``. None if that may differ between calls."""
+    if any(storage_at(view) != storage_at(whole) for view in views):
+        return None  # it was traced as a view of a copy, which Inductor has since dropped
     first = tensor_at(whole)
     parts = []
     for view in map(tensor_at, views):
@@ -160,7 +176,7 @@ class _EagerReads:
                 self._tensors[_memory(node)].append(tensor_at(node))
         for node in _run_in_eagers_backward_pass(joint.graph):
             for operand, reads in _operand_reads(joint, node).items():
-                if storage_at(operand) not in reachable:
+                if storage_at(operand) not in reachable or _is_a_regions_copy(joint, operand):
                     continue
                 if Reads.EXPOSED in reads:
                     self._in_subgraphs[_memory(operand)] |= reads
@@ -175,16 +191,18 @@ class _EagerReads:
             return any(_covers(each, tensor_at(view)) for each in in_eager)
 
         views = {view: is_eagers(view) for view in _views(given, is_last=is_eagers)}
-        if not any(_is_read(view) for view, eagers in views.items() if not eagers):
+        eagers = [view for view in views if views[view]]
+        if not (exposed := [view for view in views if not views[view] and _is_read(view)]):
             return
-        eagers = [view for view, eagers in views.items() if eagers]
         within = self._in_subgraphs[_memory(saved)]
         reads = Reads.EXPOSED | within | (Reads.AS_EAGER if eagers else Reads(0))
         strided = (tensor_at(view) for view in _views(given) if view.target is _AS_STRIDED)
         if not all(_covers(tensor_at(given), each) for each in strided):
             reads |= Reads.BEYOND
         given.meta[READS] = reads
+        is_whole = given in exposed or Reads.BEYOND in reads
         saved.meta[_EXPOSURE] = Exposure(
+            exposed_parts=None if is_whole else _parts(exposed, given),
             eager_parts=None if Reads.AS_EAGER in within else _parts(eagers, given),
             reads_beyond=Reads.BEYOND in reads,
         )

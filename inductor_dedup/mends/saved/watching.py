@@ -15,7 +15,7 @@ from typing import cast
 from torch import Tensor, UntypedStorage
 
 from .checksums import Checksum
-from .copies import Copy, Place, has_values, quick_copy
+from .copies import Copy, Place, has_values, unseen
 from .marks import Exposure
 
 
@@ -24,34 +24,37 @@ class Slot:
     """One exposed tensor of a graph, over all its calls."""
 
     exposure: Exposure
-    gets_written: bool = (
-        False  # before an earlier backward pass, so each forward pass now takes a copy
-    )
+    gets_written: bool = False
+    """Whether an earlier backward pass found it written. Each forward pass then takes a copy."""
 
     def read_of(self, tensor: Tensor) -> Place:
         """The place in its storage that the backward pass may read."""
         return Place.around(tensor) if self.exposure.reads_beyond else Place.holding(tensor)
 
+    def checksum(self, tensor: Tensor) -> Checksum:
+        """Of the exposed parts alone, if they are known. The program may write the rest."""
+        storage, start = tensor.untyped_storage(), tensor.storage_offset()
+        with unseen():
+            parts = [part.within(storage, start) for part in self.exposure.exposed_parts or ()]
+            return Checksum(parts or [self.read_of(tensor).within(storage)])
 
-class Saved:
+
+class Watched:
     """One exposed tensor, of one call of a graph."""
 
-    def __init__(self, tensor: Tensor, slot: Slot, *, copied: bool, has_hooks: bool) -> None:
+    def __init__(self, tensor: Tensor, slot: Slot) -> None:
         storage = tensor.untyped_storage()
         self._slot = slot
-        self._has_hooks = has_hooks
-        self._storage, self._address = weakref.ref(storage), storage.data_ptr()
-        self._place = Place.of(tensor)
+        self._tensor, self._storage = weakref.ref(tensor), weakref.ref(storage)
+        self._address, self._place = storage.data_ptr(), Place.of(tensor)
         self._read = slot.read_of(tensor)
         self._checksum: Checksum | None = None
-        self._writer = "something other than a Triton kernel"
-        self._is_written = self._is_handed_on = False
-        self._copy = Copy(storage, self._read) if copied else None
-        self._is_copy_proven = copied
-        if not copied:
-            self._others = watched.get(self._storage) or weakref.WeakSet()
-            self._others.add(self)
-            watched[self._storage] = self._others
+        self._copy: Copy | None = None
+        self._writer: str | None = None
+        self._is_handed_on = False
+        self._others = watched.get(self._storage) or weakref.WeakSet()
+        self._others.add(self)
+        watched[self._storage] = self._others
 
     @property
     def is_recorded(self) -> bool:
@@ -59,80 +62,59 @@ class Saved:
         return bool(self._copy or self._checksum)
 
     def take_checksum(self, tensor: Tensor) -> None:
-        self._checksum = Checksum.at(tensor.untyped_storage(), self._read)
+        self._checksum = self._slot.checksum(tensor)
 
     def before_write(self, storage: UntypedStorage, writer: str) -> None:
         if self._address == storage.data_ptr():  # or a graph has freed that memory
             self._copy = self._copy or Copy(storage, self._read)
             self._writer = writer
-            self._is_written = True
             self._slot.gets_written |= self._is_handed_on
 
     def for_backward(self, tensor: Tensor) -> Tensor:
         """What the backward pass is to read instead of the tensor that autograd has unpacked."""
-        if not self.is_recorded:
+        if not self.is_recorded or not has_values(tensor):
             return tensor
-        if self._has_moved(tensor):
-            if self._checksum and not self._has_hooks and has_values(tensor):  # by `.data = ...`
+        if not self._is_in_place(tensor):  # a hook has moved it, or it was given other `.data`
+            if self._checksum and tensor.shape == self._place.sizes and tensor is self._tensor():
                 self._check_unchanged(self._checksum, tensor)
             return tensor
-        self._slot.gets_written |= self._is_written
-        storage, parts = tensor.untyped_storage(), self._slot.exposure.eager_parts
-        if parts is not None and (proven := self._proven_copy(storage)):
-            return proven.instead_of(tensor, but_for=parts)
-        before = self._checksum or Checksum(cast(Copy, self._copy).values(storage))
-        self._check_unchanged(before, tensor)
-        if parts is not None and self._copy and not self._checksum:  # so the two are equal, but
-            return self._copy.instead_of(tensor, but_for=parts)  # another stream may yet write
-        return tensor
+        self._slot.gets_written |= bool(self._writer)
+        if self._copy is None:
+            self._check_unchanged(cast(Checksum, self._checksum), tensor)
+            return tensor
+        parts = self._slot.exposure.eager_parts
+        of_old = self._slot.checksum(self._copy.instead_of(tensor))
+        if self._checksum is None or parts is None:  # then it has to be what stock would read
+            self._check_unchanged(self._checksum or of_old, tensor)
+        elif not self._checksum.matches(of_old):  # a hidden write came before the copy
+            self._check_unchanged(self._checksum, tensor)
+            return tensor
+        return tensor if parts is None else self._copy.instead_of(tensor, but_for=parts)
 
     def for_later(self, tensor: Tensor) -> Tensor:
         """As ``for_backward``, where more may be written before the result is read."""
         self._is_handed_on = True
-        if not self._copy and not self._has_moved(tensor):
-            self._copy = Copy(tensor.untyped_storage(), self._read)
+        if self._checksum and self._is_in_place(tensor) and has_values(tensor):
+            self._copy = self._copy or Copy(tensor.untyped_storage(), self._read)
         return self.for_backward(tensor)
 
-    def _has_moved(self, tensor: Tensor) -> bool:
-        """Whether other memory has been put in its place, or its own is freed."""
-        is_same = tensor.untyped_storage() is self._storage() and Place.of(tensor) == self._place
-        return not (is_same and has_values(tensor))
-
-    def _proven_copy(self, storage: UntypedStorage) -> Copy | None:
-        if self._copy and self._checksum and not self._is_copy_proven:
-            self._is_copy_proven = self._checksum.matches(Checksum(self._copy.values(storage)))
-        return self._copy if self._is_copy_proven else None
+    def _is_in_place(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() is self._storage() and Place.of(tensor) == self._place
 
     def _check_unchanged(self, before: Checksum, tensor: Tensor) -> None:
-        if before.matches(Checksum.at(tensor.untyped_storage(), self._slot.read_of(tensor))):
+        if before.matches(self._slot.checksum(tensor)):
             return
         self._slot.gets_written = True
+        writer = self._writer or "something other than a Triton kernel"
         raise RuntimeError(
             f"A compiled graph's backward pass needs one of its inputs or results, of shape "
-            f"{list(self._place.sizes)} and {self._place.dtype}, which {self._writer} has changed "
+            f"{list(self._place.sizes)} and {self._place.dtype}, which {writer} has changed "
             "since the forward pass. inductor_dedup cannot be sure of the old values. "
             "Pass the graph a clone of that tensor or, if it is a result, overwrite a clone."
         )
 
 
-class Copied:
-    """As a ``Saved`` that was copied in the forward pass, for a plain tensor and in less time."""
-
-    __slots__ = ("_address", "_old")
-    is_recorded = True
-
-    def __init__(self, tensor: Tensor, *, has_hooks: bool) -> None:
-        self._old = quick_copy(tensor)
-        self._address = tensor.data_ptr() if has_hooks else None
-
-    def for_backward(self, tensor: Tensor) -> Tensor:
-        """What a hook has put in other memory is left as it is."""
-        return self._old if self._address in (None, tensor.data_ptr()) else tensor
-
-    for_later = for_backward
-
-
-watched: weakref.WeakValueDictionary[weakref.ref[UntypedStorage], weakref.WeakSet[Saved]]
+watched: weakref.WeakValueDictionary[weakref.ref[UntypedStorage], weakref.WeakSet[Watched]]
 watched = weakref.WeakValueDictionary()
 """By storage, the tensors that have no copy yet, and whose backward pass is yet to run."""
 
