@@ -19,7 +19,6 @@ from overwrites import (
 )
 from stacks import Bend
 from support import FLAG, TORCH, restart
-from torch._dynamo import compiled_autograd
 from torch._dynamo.utils import counters
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -214,25 +213,19 @@ def test_a_checkpoint_whose_second_run_serves_two_backward_passes(device, instal
     check_either_size(gradients, torch.compile(sine), sine)
 
 
-@pytest.mark.parametrize("run", [lambda block, *args: block(*args), in_a_checkpoint])
-def test_under_compiled_autograd(run, device, installed):
+@pytest.mark.parametrize(
+    "view", [lambda state: state, lambda state: state[::2]], ids=["all", "gaps"]
+)
+def test_a_hook_may_pass_on_a_tensor_that_gets_other_data(view, device, installed):
     def gradient_of(function):
-        def block(x, start):
-            result = function(x, state := 2 * start)
-            bump(state)
-            return result.cos()
+        state = view(ramp(16, device)).detach()
+        x = ramp(len(state), device).requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+            result = function(x, state)
+        state.data = state + 1
+        return torch.autograd.grad(result.sum(), x)
 
-        loss = run(block, x := ramp(8, device).requires_grad_(), ramp(8, device)).sum()
-        is_compiled = function is not sine
-        with (
-            compiled_autograd._enable(torch.compile(backend="eager"))
-            if is_compiled
-            else contextlib.nullcontext()
-        ):
-            loss.backward()
-        return x.grad
-
-    check_either_size(gradient_of, torch.compile(sine), sine)
+    torch.testing.assert_close(gradient_of(torch.compile(sine)), gradient_of(sine))
 
 
 def stack_of(layer):

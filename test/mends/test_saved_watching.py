@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from cases import ramp
 from overwrites import add_into, as_if_large, bump, gradient, in_a_checkpoint, noting_copies, sine
-from torch._dynamo import compiled_autograd
 from torch.utils.checkpoint import checkpoint
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -121,20 +120,6 @@ def test_a_parameter_may_be_a_shard_until_the_backward_pass(device, installed, c
     torch.testing.assert_close(got, gradient(sine, device, leave_alone))
 
 
-def test_compiled_autograd_tells_tensors_apart_whichever_is_large(device, installed):
-    def both(x, a, b):
-        return a.sin() * x + b.cos() * x.square()
-
-    compiled = torch.compile(both, dynamic=True)
-    for rows in [*[(16, LARGE)] * (CHECKED_STEPS + 1), (LARGE, 16)]:
-        a, b = (torch.rand(2, n, device=device)[:, :4].detach() for n in rows)
-        x = torch.rand(2, 4, device=device, requires_grad=True)
-        loss = compiled(x, a, b).sum()
-        with compiled_autograd._enable(torch.compile(dynamic=True), dynamic=True):
-            loss.backward()
-        torch.testing.assert_close(x.grad, a.sin() + 2 * b.cos() * x)
-
-
 def reentrant(*args):
     return checkpoint(*args, use_reentrant=True)
 
@@ -180,22 +165,15 @@ def test_checksums_end_also_if_no_backward_pass_follows(device, installed):
     assert counts == [1] * 6 + [0] * 2
 
 
-@pytest.mark.parametrize("way", ["compiled autograd", "retain_graph"])
-def test_a_write_after_the_backward_pass_has_no_later_forward_pass_copy(
-    way, device, installed, copies
-):
+def test_a_write_after_the_backward_pass_has_no_later_forward_pass_copy(device, installed, copies):
     compiled, state, losses = torch.compile(sine), ramp(8, device), []
     for _ in range(CHECKED_STEPS + 2):
         copies.clear()
         losses.append(compiled(ramp(8, device).requires_grad_(), state).sum())
         assert copies == []
-        if way == "retain_graph":
-            losses[-1].backward(retain_graph=True)
-        else:
-            with compiled_autograd._enable(torch.compile(backend="eager")):
-                losses[-1].backward()
+        losses[-1].backward(retain_graph=True)
         bump(state)
-    assert copies == ([32] if way == "retain_graph" else [])
+    assert copies == [32]
 
 
 def test_overlapping_windows_are_copied_as_the_memory_that_they_share(device, installed, copies):

@@ -8,15 +8,17 @@ but not if a kernel does. No release up to torch 2.16 makes this needless.
 ``calls`` has a small one ``copied`` in each call. For a large one that would cost too much.
 ``watching`` has it copied only before a write, with ``checksums`` as proof in the first ``steps``.
 ``writers`` tells it of each launch or graph that is about to write a tensor, and asks ``stores``.
+``compiled_passes`` hands the old values to compiled autograd.
 """
 
 from __future__ import annotations
 
 from ...context import Context
 from ...support.patching import Patches
-from . import calls, marks, writers
+from . import calls, compiled_passes, marks, writers
 
 
 def attach(context: Context, patches: Patches) -> None:
     marks.mark_saved_tensors(context, patches)
     calls.protect_marked_tensors(context, patches, writers.announce_writes(patches))
+    compiled_passes.check_after_each_pass(patches)

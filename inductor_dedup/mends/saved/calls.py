@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +14,8 @@ from ...support.patching import Patches, Stock, find
 from ...support.tensors import span
 from ...tracing.skipping import untraced, wrap_in_every_step
 from .checkpoints import SecondRuns, backward_pass, is_a_checkpoints
-from .copied import Copied, QuicklyCopied
+from .compiled_passes import hand_on
+from .copied import Copied, QuicklyCopied, Record
 from .copies import Copy, has_values, is_plain, with_history_of
 from .marks import Exposure, exposures
 from .steps import FirstSteps
@@ -30,7 +29,6 @@ _compiled_autograd = find("torch._dynamo:compiled_autograd")
 find("torch._dynamo.compiled_autograd:in_compiled_autograd_region")
 # That of the installation which is in force. A graph may be older.
 _see_writes: list[Callable[[], None]] = []
-_Record = QuicklyCopied | Copied | Watched
 
 
 class _Call:
@@ -42,22 +40,13 @@ class _Call:
         hooks = _saved_tensor_hooks(True)
         self.has_hooks = bool(hooks)
         self.is_checkpointed = self.has_hooks and is_a_checkpoints(hooks[0])
-        self.records: dict[int, _Record] = {}  # by position
+        self.records: dict[int, Record] = {}  # by position
 
 
 def _bytes_to_copy(tensor: Tensor, exposure: Exposure) -> int:
     if exposure.reads_beyond:
         return int(tensor.untyped_storage().nbytes())
     return int(tensor.nbytes if tensor.is_contiguous() else span(tensor) * tensor.itemsize)
-
-
-def _packed_as(values: Tensor, record: _Record | None, tensor: Tensor) -> Tensor:
-    """The hook keeps ``record`` alive, so that it learns of a write during the pass."""
-    return values
-
-
-def _as_packed(tensor: Tensor) -> Tensor:
-    return tensor
 
 
 class _Graph:
@@ -81,7 +70,7 @@ class _Graph:
             else:
                 call.records[position] = self._record(call, tensor, slot)
 
-    def _record(self, call: _Call, tensor: Tensor, slot: Slot) -> _Record:
+    def _record(self, call: _Call, tensor: Tensor, slot: Slot) -> Record:
         exposure = slot.exposure
         is_cheap = _bytes_to_copy(tensor, exposure) <= SMALL_BYTES and not exposure.has_cuda_graph
         is_whole = exposure.eager_parts == () and not exposure.reads_beyond
@@ -101,14 +90,14 @@ class _Graph:
     def _for_second_run(self, call: _Call, tensor: Tensor, slot: Slot) -> Tensor:
         """What to save. The checkpoint gives it the history that the first run's tensor had."""
         earlier = self._second_runs.find(tensor)
-        if earlier and (earlier.is_recorded or slot.gets_written):  # perhaps with other values
+        was_saved = earlier and (earlier.is_recorded or slot.gets_written)  # maybe other values
+        is_compiled = _compiled_autograd.in_compiled_autograd_region  # nothing will ask for it
+        if was_saved or (is_compiled and slot.exposure.eager_parts is not None):
             return Copy(tensor.untyped_storage(), slot.read_of(tensor)).instead_of(tensor)
         record = earlier or self._record(call, tensor, slot)
         if isinstance(record, QuicklyCopied):
-            return record.for_later(tensor)
+            return record.for_backward(tensor)
         self._second_runs.add(tensor, record)
-        if record.is_recorded and _compiled_autograd.in_compiled_autograd_region:
-            return record.for_later(tensor)  # nothing will ask for it
         return tensor
 
     def unpack(self, call: _Call, tensors: list[Tensor]) -> None:
@@ -123,16 +112,12 @@ class _Graph:
     def unpack_by_hooks(
         self, call: _Call, tensors: Sequence[Tensor], variables: Sequence[Any]
     ) -> None:
-        """Compiled autograd takes the tensors from their ``SavedVariable``s.
-
-        Each gets a hook in every call, because torch's key does not tell which ones have one.
-        """
-        for position in (each for each in self._slots if each < len(tensors)):
-            record = call.records.get(position)
-            values = record.for_later(tensors[position]) if record else tensors[position]
-            pack = functools.partial(_packed_as, values.detach(), record)
-            with contextlib.suppress(RuntimeError):  # it has a hook, of an earlier pass or a user's
-                variables[position].register_hooks(pack, _as_packed)
+        """Compiled autograd takes the tensors from their ``SavedVariable``s."""
+        for position, slot in self._slots.items():
+            if position < len(tensors):
+                hand_on(slot, call.records.get(position), tensors[position], variables[position])
+                if slot.is_replaced:  # a later pass finds that copy too
+                    call.records.pop(position, None)
 
 
 def _extend(context_class: Any, graph: _Graph) -> None:

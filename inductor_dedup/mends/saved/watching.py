@@ -26,6 +26,8 @@ class Slot:
     exposure: Exposure
     gets_written: bool = False
     """Whether an earlier backward pass found it written. Each forward pass then takes a copy."""
+    is_replaced: bool | None = None
+    """Whether compiled autograd gets a copy. None until its first pass."""
 
     def read_of(self, tensor: Tensor) -> Place:
         """The place in its storage that the backward pass may read."""
@@ -37,6 +39,19 @@ class Slot:
         with unseen():
             parts = [part.within(storage, start) for part in self.exposure.exposed_parts or ()]
             return Checksum(parts or [self.read_of(tensor).within(storage)])
+
+    def check_unchanged(self, before: Checksum, tensor: Tensor, writer: str) -> None:
+        if not before.matches(self.checksum(tensor)):
+            raise self.changed(tensor, writer)
+
+    def changed(self, tensor: Tensor, writer: str) -> RuntimeError:
+        self.gets_written = True
+        return RuntimeError(
+            f"A compiled graph's backward pass needs one of its inputs or results, of shape "
+            f"{list(tensor.shape)} and {tensor.dtype}, which {writer} has changed "
+            "since the forward pass. inductor_dedup cannot be sure of the old values. "
+            "Pass the graph a clone of that tensor or, if it is a result, overwrite a clone."
+        )
 
 
 class Watched:
@@ -51,7 +66,6 @@ class Watched:
         self._checksum: Checksum | None = None
         self._copy: Copy | None = None
         self._writer: str | None = None
-        self._is_handed_on = False
         self._others = watched.get(self._storage) or weakref.WeakSet()
         self._others.add(self)
         watched[self._storage] = self._others
@@ -68,7 +82,6 @@ class Watched:
         if self._address == storage.data_ptr():  # or a graph has freed that memory
             self._copy = self._copy or Copy(storage, self._read)
             self._writer = writer
-            self._slot.gets_written |= self._is_handed_on
 
     def for_backward(self, tensor: Tensor) -> Tensor:
         """What the backward pass is to read instead of the tensor that autograd has unpacked."""
@@ -91,27 +104,23 @@ class Watched:
             return tensor
         return tensor if parts is None else self._copy.instead_of(tensor, but_for=parts)
 
-    def for_later(self, tensor: Tensor) -> Tensor:
-        """As ``for_backward``, where more may be written before the result is read."""
-        self._is_handed_on = True
-        if self._checksum and self._is_in_place(tensor) and has_values(tensor):
-            self._copy = self._copy or Copy(tensor.untyped_storage(), self._read)
-        return self.for_backward(tensor)
+    def copy_now(self, tensor: Tensor) -> Tensor | None:
+        if not (self._is_in_place(tensor) and has_values(tensor)):
+            return None
+        return Copy(tensor.untyped_storage(), self._read).instead_of(tensor)
+
+    def check_no_hidden_write(self, tensor: Tensor, version: int, copy: Tensor) -> None:
+        """Since ``copy`` was taken, when ``tensor`` had that version."""
+        is_seen = self._writer or tensor._version != version
+        if not is_seen and has_values(tensor) and tensor.shape == copy.shape:
+            self._check_unchanged(self._slot.checksum(copy), tensor)
 
     def _is_in_place(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() is self._storage() and Place.of(tensor) == self._place
 
     def _check_unchanged(self, before: Checksum, tensor: Tensor) -> None:
-        if before.matches(self._slot.checksum(tensor)):
-            return
-        self._slot.gets_written = True
         writer = self._writer or "something other than a Triton kernel"
-        raise RuntimeError(
-            f"A compiled graph's backward pass needs one of its inputs or results, of shape "
-            f"{list(self._place.sizes)} and {self._place.dtype}, which {writer} has changed "
-            "since the forward pass. inductor_dedup cannot be sure of the old values. "
-            "Pass the graph a clone of that tensor or, if it is a result, overwrite a clone."
-        )
+        self._slot.check_unchanged(before, tensor, writer)
 
 
 watched: weakref.WeakValueDictionary[weakref.ref[UntypedStorage], weakref.WeakSet[Watched]]

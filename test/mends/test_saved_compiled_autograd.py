@@ -1,0 +1,160 @@
+"""Compiled autograd reads the old values of a saved tensor, in every step."""
+
+import contextlib
+
+import pytest
+import torch
+from cases import ramp
+from overwrites import as_if_large, bump, check_either_size, in_a_checkpoint, sine
+from torch._dynamo import compiled_autograd
+
+from inductor_dedup.mends.saved.calls import SMALL_BYTES
+from inductor_dedup.mends.saved.steps import CHECKED_STEPS
+
+LARGE = SMALL_BYTES // 4 + 1  # of float32
+STEPS = CHECKED_STEPS + 3
+
+
+def backward(loss, is_compiled=True, backend="eager", **options):
+    compiling = compiled_autograd._enable(torch.compile(backend=backend))
+    with compiling if is_compiled else contextlib.nullcontext():
+        loss.backward(**options)
+
+
+def in_the_pass(result, action):
+    """Just before the backward pass of what has given `result`."""
+
+    @torch.compiler.disable
+    def hook(gradient):
+        action()
+
+    result.register_hook(hook)
+
+
+def plainly(block, *args):
+    return block(*args)
+
+
+@pytest.mark.parametrize("run", [plainly, in_a_checkpoint])
+def test_a_kernel_writes_before_the_pass(run, device, installed):
+    def gradient_of(function):
+        def block(x, start):
+            result = function(x, state := 2 * start)
+            bump(state)
+            return result.cos()
+
+        loss = run(block, x := ramp(8, device).requires_grad_(), ramp(8, device)).sum()
+        backward(loss, function is not sine)
+        return x.grad
+
+    check_either_size(gradient_of, torch.compile(sine), sine)
+
+
+@pytest.mark.parametrize("first", [0, CHECKED_STEPS], ids=["from the start", "after other steps"])
+def test_the_pass_may_update_the_parameter(first, device, installed):
+    def descend(weight):
+        with torch.no_grad():
+            weight.add_(weight.grad, alpha=-0.1)
+        weight.grad = None
+
+    weight = torch.nn.Parameter(torch.rand(LARGE, device=device))
+    weight.register_post_accumulate_grad_hook(descend)
+    compiled = torch.compile(lambda x, weight: (1 + weight) * x)
+    for step in range(STEPS):
+        x, wanted = torch.rand_like(weight, requires_grad=True), 1 + weight.detach()
+        backward(compiled(x, weight).sum(), step >= first, "inductor")
+        torch.testing.assert_close(x.grad, wanted)
+
+
+@pytest.mark.parametrize("first", [0, CHECKED_STEPS + 1], ids=["always", "later"])
+@pytest.mark.parametrize(
+    "write", [bump, lambda state: state.data.add_(1)], ids=["kernel", "hidden"]
+)
+def test_anything_may_write_during_the_pass(write, first, device, installed):
+    def step(writes):
+        x, state = ramp(8, device).requires_grad_(), ramp(8, device)
+        in_the_pass(result := compiled(x, state), lambda: writes and write(state))
+        backward(result.sum())
+        return x.grad
+
+    compiled = torch.compile(sine)
+    with as_if_large():
+        for number in range(STEPS):
+            torch.testing.assert_close(step(number >= first), ramp(8, device).sin())
+
+
+def test_a_second_pass_reads_what_the_first_did(device, installed):
+    compiled = torch.compile(sine)
+    with as_if_large():
+        for _ in range(CHECKED_STEPS + 1):
+            loss = compiled(x := ramp(8, device).requires_grad_(), state := ramp(8, device)).sum()
+            backward(loss, retain_graph=True)
+            state.add_(1)
+            backward(loss)
+            torch.testing.assert_close(x.grad, 2 * ramp(8, device).sin())
+
+
+def test_a_late_first_pass_that_undoes_a_hidden_write_is_an_error(device, installed):
+    def step(is_compiled):
+        x, state = ramp(8, device).requires_grad_(), ramp(8, device)
+        in_the_pass(result := compiled(x, state), lambda: state.data.copy_(ramp(8, device)))
+        state.data.zero_()
+        backward(result.sum(), is_compiled)
+        torch.testing.assert_close(x.grad, ramp(8, device).sin())
+
+    compiled = torch.compile(sine)
+    with as_if_large():
+        for _ in range(CHECKED_STEPS):
+            step(False)
+        with pytest.raises(RuntimeError, match="other than a Triton kernel has changed"):
+            step(True)
+        step(True)
+
+
+@pytest.mark.parametrize("frees", [(True, False, True), (False, True, False)], ids=str)
+def test_memory_may_be_freed_until_the_pass_in_some_steps(frees, device, installed):
+    def step(is_freed):
+        x, state = ramp(8, device).requires_grad_(), ramp(8, device)
+        result = compiled(x, state)
+
+        def fill():
+            state.untyped_storage().resize_(32)
+            state.data.copy_(ramp(8, device))
+
+        in_the_pass(result, fill)
+        state.untyped_storage().resize_(0 if is_freed else 32)
+        backward(result.sum())
+        return x.grad
+
+    compiled = torch.compile(sine)
+    with as_if_large():
+        for is_freed in frees:
+            torch.testing.assert_close(step(is_freed), ramp(8, device).sin())
+
+
+def test_a_write_to_a_tensor_that_eager_saves_a_part_of_is_an_error(device, installed):
+    def step(write):
+        x, state = ramp(8, device).requires_grad_(), ramp(16, device)
+        result = compiled(x, state)
+        write(state)
+        backward(result.sum())
+        return x.grad
+
+    compiled, values = torch.compile(lambda x, s: s[:8].sin() * x + s[8:] * x), ramp(16, device)
+    torch.testing.assert_close(step(lambda state: None), values[:8].sin() + values[8:])
+    with pytest.raises(RuntimeError, match=r"shape \[16\].*the program has changed"):
+        step(bump)
+
+
+def test_tensors_are_told_apart_whichever_is_large(device, installed):
+    def both(x, a, b):
+        return a.sin() * x + b.cos() * x.square()
+
+    compiled = torch.compile(both, dynamic=True)
+    for rows in [*[(16, LARGE)] * (CHECKED_STEPS + 1), (LARGE, 16)]:
+        a, b = (torch.rand(2, n, device=device)[:, :4].detach() for n in rows)
+        x = torch.rand(2, 4, device=device, requires_grad=True)
+        loss = compiled(x, a, b).sum()
+        with compiled_autograd._enable(torch.compile(dynamic=True), dynamic=True):
+            loss.backward()
+        torch.testing.assert_close(x.grad, a.sin() + 2 * b.cos() * x)
