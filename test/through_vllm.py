@@ -5,17 +5,22 @@
 
 import pytest
 
-# vLLM tunes at compile time, on inputs of its own. These look at a tuning at the first launch.
-NOT_FOR_VLLM = (
-    "test_the_first_tuning_resets_as_stocks_does",
-    "test_a_part_of_an_input_is_written_where_it_lies",
-)
+TUNES_EARLY = "vLLM tunes at compile time, on inputs of its own"
+NOT_FOR_VLLM = {
+    "test_the_first_tuning_resets_as_stocks_does": TUNES_EARLY,
+    "test_a_part_of_an_input_is_written_where_it_lies": TUNES_EARLY,
+    "test_repeated_layers_copy_only_what_eager_does_not_save[pieces]": "vLLM cuts its own pieces",
+    "test_tensors_are_told_apart_whichever_is_large": "vLLM takes no size over 2048",
+    "test_a_jagged_gradient_keeps_its_offsets": "vLLM takes no jagged size",
+    "test_a_graph_that_is_split_for_ddp": "vLLM's backend fails under DDP's splitting",
+    "test_nothing_is_watched_or_kept_after_the_backward_pass": "vLLM keeps its first inputs",
+}
 
 
 @pytest.fixture(autouse=True)
 def through_vllm(request, device, tmp_path, monkeypatch):
     if request.node.name in NOT_FOR_VLLM:
-        pytest.skip("vLLM tunes at compile time")
+        pytest.skip(NOT_FOR_VLLM[request.node.name])
     import torch
     from vllm.compilation.backends import VllmBackend
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
@@ -28,7 +33,7 @@ def through_vllm(request, device, tmp_path, monkeypatch):
         monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda self, graph: None)
     stock_compile = torch.compile
 
-    def compile_with_vllm(fn, *, backend="inductor", mode=None, options=None, **settings):
+    def compile_with_vllm(fn=None, *, backend="inductor", mode=None, options=None, **settings):
         def vllms_backend(gm, inputs):
             compilation = CompilationConfig(
                 mode="VLLM_COMPILE",
