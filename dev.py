@@ -7,6 +7,7 @@ python dev.py jobs [--torch VERSION] [jobs.py's arguments]
 python dev.py hosts [pytest's arguments]
 python dev.py lint
 python dev.py package
+python dev.py setup [--torch VERSION|all]
 """
 
 from __future__ import annotations
@@ -72,7 +73,7 @@ def check_package(python: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__, add_help=False, allow_abbrev=False)
     parser.add_argument(
-        "task", choices=["test", "verify", "benchmark", "jobs", "hosts", "lint", "package"]
+        "task", choices=["test", "verify", *BENCHMARKS, "hosts", "lint", "package", "setup"]
     )
     parser.add_argument("--torch", default=DEFAULT_TORCH)
     options, rest = parser.parse_known_args()
@@ -100,7 +101,7 @@ def main() -> None:
             run(python, "-m", "ruff", "format", "--check", ".")
             run(python, "-m", "mypy")
             run(python.with_name("lint-imports"), "--no-cache")
-        else:
+        elif options.task == "package":
             check_package(python)
 
 

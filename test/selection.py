@@ -3,12 +3,13 @@
 slow.txt lists them. `python dev.py test --all --mark-slow` writes it anew from measured times.
 """
 
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 LIST = Path(__file__).with_name("slow.txt")
-SLOW_SECONDS = 1.3
+SLOW_SHARE = 0.3  # not a number of seconds, which differs twofold between machines
 
 
 def pytest_addoption(parser):
@@ -18,6 +19,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.option.mark_slow and not hasattr(config, "workerinput"):
+        if not config.option.all or config.option.keyword or config.option.file_or_dir:
+            raise pytest.UsageError("--mark-slow ranks the whole suite: pass --all and no tests")
         config.pluginmanager.register(Timer())
 
 
@@ -31,16 +34,15 @@ def pytest_collection_modifyitems(config, items):
 
 
 class Timer:
-    """Times each test with its fixtures. A test that does not run keeps its place in the list."""
+    """Times each test with its fixtures."""
 
     def __init__(self):
-        self.seconds = {}
+        self.seconds = Counter()
 
     def pytest_runtest_logreport(self, report):
-        self.seconds[report.nodeid] = self.seconds.get(report.nodeid, 0) + report.duration
+        self.seconds[report.nodeid] += report.duration
 
     @pytest.hookimpl
     def pytest_sessionfinish(self):
-        slow = set(LIST.read_text(encoding="utf-8").splitlines()) - self.seconds.keys()
-        slow |= {name for name, seconds in self.seconds.items() if seconds > SLOW_SECONDS}
+        slow = dict(self.seconds.most_common(int(SLOW_SHARE * len(self.seconds))))
         LIST.write_text("".join(f"{name}\n" for name in sorted(slow)), encoding="utf-8")
