@@ -36,6 +36,7 @@ _TRACED = ("launch_hook",)
 _FRAMED = ("frame_hook", "graph_hook")
 _DEFINED = ("launch_hook", "define")
 TABLE = (  # in the order of attaching
+    Stage("own_frames", "tracing.skipping:skip_our_frames", public=False),
     Stage("launch_hook", "hooks:wrap_launches", public=False),
     Stage("frame_hook", "hooks:wrap_frames", public=False),
     Stage("graph_hook", "hooks:wrap_graphs", public=False),

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from types import CodeType
 from typing import Any, TypeVar
 
-from ..support.patching import Patches, Wrapper, find
+from ..support.patching import Patches, Stock, Wrapper, find
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _SKIP = find("torch._dynamo.types:FrameAction.SKIP")
 WITH_ALL_THAT_IT_CALLS = find("torch._dynamo.types:FrameExecStrategy")(_SKIP, _SKIP)
 set_strategy = find("torch._dynamo.eval_frame:set_code_exec_strategy")
@@ -36,3 +39,16 @@ def wrap_in_every_step(patches: Patches, path: str, hook: Wrapper) -> None:
     """As ``patches.wrap_untraced``, for a stage that is attached once Dynamo is imported."""
     patches.wrap(path, untraced(hook))
     _skip_code(find(path).__code__)
+
+
+def skip_our_frames(context: object, patches: Patches) -> None:
+    """Dynamo skips the frames of torch's own machinery. Have it skip our wrappers around that too.
+
+    It may be watching when one runs, as when a compiled function starts compiled autograd.
+    """
+
+    def is_skipped(original: Stock, thing: object, /, *args: Any, **kwargs: Any) -> Any:
+        is_ours = isinstance(thing, CodeType) and thing.co_filename.startswith(_PACKAGE)
+        return is_ours or original(thing, *args, **kwargs)
+
+    patches.wrap("torch._dynamo.trace_rules:check", is_skipped, "obj")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from cases import ramp
 from overwrites import as_if_large, bump, check_either_size, in_a_checkpoint, sine
+from support import TORCH
 from torch._dynamo import compiled_autograd
 
 from inductor_dedup.mends.saved.calls import SMALL_BYTES
@@ -50,20 +51,44 @@ def test_a_kernel_writes_before_the_pass(run, device, installed):
     check_either_size(gradient_of, torch.compile(sine), sine)
 
 
+def tail(weight):
+    return weight[1:]
+
+
+@pytest.mark.parametrize("part", [lambda weight: weight, tail], ids=["whole", "a view"])
 @pytest.mark.parametrize("first", [0, CHECKED_STEPS], ids=["from the start", "after other steps"])
-def test_the_pass_may_update_the_parameter(first, device, installed):
+def test_the_pass_may_update_the_parameter(first, part, device, installed):
+    if first and part is tail and TORCH > (2, 11):
+        pytest.skip("one pass is then stock's, and newer releases fail to compile it")
+
     def descend(weight):
         with torch.no_grad():
             weight.add_(weight.grad, alpha=-0.1)
         weight.grad = None
 
-    weight = torch.nn.Parameter(torch.rand(LARGE, device=device))
+    weight = torch.nn.Parameter(torch.rand(LARGE + 1, device=device))
     weight.register_post_accumulate_grad_hook(descend)
     compiled = torch.compile(lambda x, weight: (1 + weight) * x)
     for step in range(STEPS):
-        x, wanted = torch.rand_like(weight, requires_grad=True), 1 + weight.detach()
-        backward(compiled(x, weight).sum(), step >= first, "inductor")
+        wanted = 1 + part(weight).detach()
+        x = torch.rand_like(wanted, requires_grad=True)
+        backward(compiled(x, part(weight)).sum(), step >= first, "inductor")
         torch.testing.assert_close(x.grad, wanted)
+
+
+@torch._dynamo.config.patch(compiled_autograd=True)
+def test_a_compiled_function_may_run_the_pass(device, installed):
+    @torch.compile
+    def step(x):
+        (state.sin() * model(x)).sum().backward()
+
+    model, state = torch.nn.Linear(8, 8, device=device), ramp(8, device)
+    counts = torch._dynamo.utils.counters["compiled_autograd"]
+    before = counts["captures"]
+    for _ in range(2):
+        step(torch.ones(4, 8, device=device))
+    torch.testing.assert_close(model.bias.grad, 8 * state.sin())
+    assert counts["captures"] > before
 
 
 @pytest.mark.parametrize("first", [0, CHECKED_STEPS + 1], ids=["always", "later"])
@@ -94,7 +119,7 @@ def test_a_second_pass_reads_what_the_first_did(device, installed):
             torch.testing.assert_close(x.grad, 2 * ramp(8, device).sin())
 
 
-def test_a_late_first_pass_that_undoes_a_hidden_write_is_an_error(device, installed):
+def test_a_late_first_pass_may_undo_a_hidden_write(device, installed):
     def step(is_compiled):
         x, state = ramp(8, device).requires_grad_(), ramp(8, device)
         in_the_pass(result := compiled(x, state), lambda: state.data.copy_(ramp(8, device)))
@@ -104,32 +129,32 @@ def test_a_late_first_pass_that_undoes_a_hidden_write_is_an_error(device, instal
 
     compiled = torch.compile(sine)
     with as_if_large():
-        for _ in range(CHECKED_STEPS):
-            step(False)
-        with pytest.raises(RuntimeError, match="other than a Triton kernel has changed"):
-            step(True)
-        step(True)
+        for number in range(STEPS):
+            step(number >= CHECKED_STEPS)
 
 
-@pytest.mark.parametrize("frees", [(True, False, True), (False, True, False)], ids=str)
-def test_memory_may_be_freed_until_the_pass_in_some_steps(frees, device, installed):
-    def step(is_freed):
-        x, state = ramp(8, device).requires_grad_(), ramp(8, device)
-        result = compiled(x, state)
+@pytest.mark.parametrize(
+    "frees", [("first",), ("first last", "", "last"), ("", "first last")], ids=str
+)
+def test_some_layers_memory_may_be_freed_until_the_pass(frees, device, installed):
+    def layer(x, is_freed):
+        result = compiled(x, state := ramp(8, device))
 
         def fill():
             state.untyped_storage().resize_(32)
             state.data.copy_(ramp(8, device))
 
         in_the_pass(result, fill)
-        state.untyped_storage().resize_(0 if is_freed else 32)
-        backward(result.sum())
-        return x.grad
+        if is_freed:
+            state.untyped_storage().resize_(0)
+        return result
 
     compiled = torch.compile(sine)
     with as_if_large():
-        for is_freed in frees:
-            torch.testing.assert_close(step(is_freed), ramp(8, device).sin())
+        for freed in frees * 2:
+            x = ramp(8, device).requires_grad_()
+            backward(layer(layer(x * 1, "first" in freed), "last" in freed).sum())
+            torch.testing.assert_close(x.grad, ramp(8, device).sin() ** 2)
 
 
 def test_a_write_to_a_tensor_that_eager_saves_a_part_of_is_an_error(device, installed):

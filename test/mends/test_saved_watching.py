@@ -120,6 +120,18 @@ def test_a_parameter_may_be_a_shard_until_the_backward_pass(device, installed, c
     torch.testing.assert_close(got, gradient(sine, device, leave_alone))
 
 
+def test_a_hook_may_offload_a_tensor_that_is_copied(device, installed, copies):
+    compiled = torch.compile(sine)
+    gradient(compiled, device)  # from now on each forward pass takes a copy
+    x, state = ramp(8, device).requires_grad_(), ramp(8, device)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda packed: packed):
+        result = compiled(x, state)
+    memory = weakref.ref(state.untyped_storage())
+    state.data = state.new_empty(0)
+    assert (memory(), copies) == (None, [32, 32])
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], ramp(8, device).sin())
+
+
 def reentrant(*args):
     return checkpoint(*args, use_reentrant=True)
 

@@ -15,10 +15,9 @@ from __future__ import annotations
 
 from ...context import Context
 from ...support.patching import Patches
-from . import calls, compiled_passes, marks, writers
+from . import calls, marks, writers
 
 
 def attach(context: Context, patches: Patches) -> None:
     marks.mark_saved_tensors(context, patches)
     calls.protect_marked_tensors(context, patches, writers.announce_writes(patches))
-    compiled_passes.check_after_each_pass(patches)

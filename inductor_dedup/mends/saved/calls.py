@@ -13,10 +13,10 @@ from ...context import Context
 from ...support.patching import Patches, Stock, find
 from ...support.tensors import span
 from ...tracing.skipping import untraced, wrap_in_every_step
+from . import compiled_passes
 from .checkpoints import SecondRuns, backward_pass, is_a_checkpoints
-from .compiled_passes import hand_on
 from .copied import Copied, QuicklyCopied, Record
-from .copies import Copy, has_values, is_plain, with_history_of
+from .copies import Copy, has_values, with_history_of
 from .marks import Exposure, exposures
 from .steps import FirstSteps
 from .watching import Slot, Watched, watched
@@ -34,13 +34,14 @@ _see_writes: list[Callable[[], None]] = []
 class _Call:
     """One call of a graph. It ends with its backward pass, or when its results are dropped."""
 
-    __slots__ = ("__weakref__", "has_hooks", "is_checkpointed", "records")
+    __slots__ = ("__weakref__", "has_hooks", "is_checkpointed", "records", "replaced")
 
     def __init__(self) -> None:
         hooks = _saved_tensor_hooks(True)
         self.has_hooks = bool(hooks)
         self.is_checkpointed = self.has_hooks and is_a_checkpoints(hooks[0])
         self.records: dict[int, Record] = {}  # by position
+        self.replaced: frozenset[int] = frozenset()  # for compiled autograd, in all its passes
 
 
 def _bytes_to_copy(tensor: Tensor, exposure: Exposure) -> int:
@@ -74,7 +75,7 @@ class _Graph:
         exposure = slot.exposure
         is_cheap = _bytes_to_copy(tensor, exposure) <= SMALL_BYTES and not exposure.has_cuda_graph
         is_whole = exposure.eager_parts == () and not exposure.reads_beyond
-        if is_cheap and is_whole and is_plain(tensor):
+        if is_cheap and is_whole:
             return QuicklyCopied(tensor, has_hooks=call.has_hooks)
         if (is_cheap or slot.gets_written) and exposure.eager_parts is not None:
             return Copied(tensor, slot, has_hooks=call.has_hooks)
@@ -113,17 +114,18 @@ class _Graph:
         self, call: _Call, tensors: Sequence[Tensor], variables: Sequence[Any]
     ) -> None:
         """Compiled autograd takes the tensors from their ``SavedVariable``s."""
-        for position, slot in self._slots.items():
-            if position < len(tensors):
-                hand_on(slot, call.records.get(position), tensors[position], variables[position])
-                if slot.is_replaced:  # a later pass finds that copy too
-                    call.records.pop(position, None)
+        for position, record in list(call.records.items()):
+            slot = self._slots[position]
+            if compiled_passes.replace(slot, record, tensors[position], variables[position]):
+                call.replaced |= {position}
+                del call.records[position]
 
 
 def _extend(context_class: Any, graph: _Graph) -> None:
     """Extend the class of the ``ctx`` objects, which autograd has made for this one graph."""
     save, unpack = context_class.save_for_backward, context_class.saved_tensors.__get__
     clear, key = context_class.maybe_clear_saved_tensors, context_class._compiled_autograd_key
+    keys = compiled_passes.Keys()
 
     def end_call(ctx: Any) -> None:
         if not _keeps_graph():
@@ -151,8 +153,9 @@ def _extend(context_class: Any, graph: _Graph) -> None:
         graph.first_steps.note_backward_pass()
         if not ctx.exposing_call.has_hooks:  # `unpack` checks versions, which a hook would skip
             graph.unpack_by_hooks(ctx.exposing_call, unpack(ctx), ctx._raw_saved_tensors)
+        replaced = ctx.exposing_call.replaced
         end_call(ctx)
-        return key(ctx)
+        return keys.with_replaced(replaced, key(ctx))
 
     context_class.save_for_backward = save_for_backward
     context_class.saved_tensors = property(saved_tensors)

@@ -109,13 +109,10 @@ class Copy:
         return old
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether ``quick_copy`` gives what a ``Copy`` would, which takes several times as long."""
-    is_lazy = tensor.is_conj() or tensor.is_neg()
-    return bool(tensor.is_contiguous() and tensor.itemsize > 1 and not is_lazy)
-
-
-def quick_copy(tensor: Tensor) -> Tensor:
+def whole_copy(tensor: Tensor) -> Tensor:
+    """With its layout. ``clone`` does where it can, as a ``Copy`` takes several times as long."""
+    if tensor.is_conj() or tensor.is_neg() or tensor.itemsize == 1 or not tensor.is_contiguous():
+        return Copy(tensor.untyped_storage(), Place.holding(tensor)).instead_of(tensor)
     with _hiding_from_modes():
         return tensor.clone()
 

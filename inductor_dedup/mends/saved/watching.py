@@ -26,8 +26,6 @@ class Slot:
     exposure: Exposure
     gets_written: bool = False
     """Whether an earlier backward pass found it written. Each forward pass then takes a copy."""
-    is_replaced: bool | None = None
-    """Whether compiled autograd gets a copy. None until its first pass."""
 
     def read_of(self, tensor: Tensor) -> Place:
         """The place in its storage that the backward pass may read."""
@@ -41,12 +39,10 @@ class Slot:
             return Checksum(parts or [self.read_of(tensor).within(storage)])
 
     def check_unchanged(self, before: Checksum, tensor: Tensor, writer: str) -> None:
-        if not before.matches(self.checksum(tensor)):
-            raise self.changed(tensor, writer)
-
-    def changed(self, tensor: Tensor, writer: str) -> RuntimeError:
+        if before.matches(self.checksum(tensor)):
+            return
         self.gets_written = True
-        return RuntimeError(
+        raise RuntimeError(
             f"A compiled graph's backward pass needs one of its inputs or results, of shape "
             f"{list(tensor.shape)} and {tensor.dtype}, which {writer} has changed "
             "since the forward pass. inductor_dedup cannot be sure of the old values. "
@@ -87,7 +83,7 @@ class Watched:
         """What the backward pass is to read instead of the tensor that autograd has unpacked."""
         if not self.is_recorded or not has_values(tensor):
             return tensor
-        if not self._is_in_place(tensor):  # a hook has moved it, or it was given other `.data`
+        if not self.is_in_place(tensor):  # a hook has moved it, or it was given other `.data`
             if self._checksum and tensor.shape == self._place.sizes and tensor is self._tensor():
                 self._check_unchanged(self._checksum, tensor)
             return tensor
@@ -104,19 +100,13 @@ class Watched:
             return tensor
         return tensor if parts is None else self._copy.instead_of(tensor, but_for=parts)
 
-    def copy_now(self, tensor: Tensor) -> Tensor | None:
-        if not (self._is_in_place(tensor) and has_values(tensor)):
-            return None
+    def copy_now(self, tensor: Tensor) -> Tensor:
         return Copy(tensor.untyped_storage(), self._read).instead_of(tensor)
 
-    def check_no_hidden_write(self, tensor: Tensor, version: int, copy: Tensor) -> None:
-        """Since ``copy`` was taken, when ``tensor`` had that version."""
-        is_seen = self._writer or tensor._version != version
-        if not is_seen and has_values(tensor) and tensor.shape == copy.shape:
-            self._check_unchanged(self._slot.checksum(copy), tensor)
-
-    def _is_in_place(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() is self._storage() and Place.of(tensor) == self._place
+    def is_in_place(self, tensor: Tensor) -> bool:
+        """Whether it has been neither moved nor freed."""
+        is_same = tensor.untyped_storage() is self._storage() and Place.of(tensor) == self._place
+        return is_same and has_values(tensor)
 
     def _check_unchanged(self, before: Checksum, tensor: Tensor) -> None:
         writer = self._writer or "something other than a Triton kernel"
