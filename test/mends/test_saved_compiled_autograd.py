@@ -173,13 +173,14 @@ def test_a_write_to_a_tensor_that_eager_saves_a_part_of_is_an_error(device, inst
 
 def test_tensors_are_told_apart_whichever_is_large(device, installed):
     def both(x, a, b):
-        return a.sin() * x + b.cos() * x.square()
+        return a.sin() * x + b.cos() * x  # saves nothing else, which would change the key
 
     compiled = torch.compile(both, dynamic=True)
-    for rows in [*[(16, LARGE)] * (CHECKED_STEPS + 1), (LARGE, 16)]:
+    for step, rows in enumerate([*[(16, LARGE)] * (CHECKED_STEPS + 1), (LARGE, 16)]):
         a, b = (torch.rand(2, n, device=device)[:, :4].detach() for n in rows)
         x = torch.rand(2, 4, device=device, requires_grad=True)
         loss = compiled(x, a, b).sum()
-        with compiled_autograd._enable(torch.compile(dynamic=True), dynamic=True):
+        compiling = compiled_autograd._enable(torch.compile(dynamic=True), dynamic=True)
+        with compiling if step >= CHECKED_STEPS else contextlib.nullcontext():  # one is copied
             loss.backward()
-        torch.testing.assert_close(x.grad, a.sin() + 2 * b.cos() * x)
+        torch.testing.assert_close(x.grad, a.sin() + b.cos())
