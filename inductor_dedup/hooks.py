@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch.fx import GraphModule
 
 from .caches import keys
+from .support import imports
 from .support.patching import Patches, Stock, Wrapper
 from .support.scoping import scoped
 from .tracing import declarations, naming
@@ -25,12 +26,7 @@ if TYPE_CHECKING:
     from triton.runtime.jit import JITFunction
 
 
-_CUDA_GRAPHS = "torch._inductor.cudagraph_trees:CUDAGraphTreeManager"
-_PARTS = {  # none of these runs in a warm step
-    "torch._inductor.async_compile:AsyncCompile.wait": "building",
-    f"{_CUDA_GRAPHS}.run_eager": "cuda_graphs",
-    f"{_CUDA_GRAPHS}.record_function": "cuda_graphs",
-}
+_CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
 
 
 def wrap_launches(context: Wiring, patches: Patches) -> None:
@@ -210,11 +206,30 @@ def wrap_compiles(
 
 
 def time_phases(context: Wiring, patches: Patches) -> None:
-    """Time the parts of a cold start that no stage has a hand in."""
+    """Time the parts of a cold start that no stage has a hand in. None runs in a warm step.
+
+    The module of CUDA graphs belongs to the thread that imports it. On torch 2.11 no other
+    thread can use it, and that thread's end frees its state twice. So only torch may import it.
+    """
 
     def timed(part: str, original: Stock, /, *args: Any, **kwargs: Any) -> Any:
         with context.observer.part(part):
             return original(*args, **kwargs)
 
-    for path, part in _PARTS.items():
-        patches.wrap(path, functools.partial(timed, part))
+    @functools.cache
+    def time_cuda_graphs() -> None:
+        with context.faults.catching("phases"):
+            for method in ("run_eager", "record_function"):
+                path = f"{_CUDA_GRAPHS}:CUDAGraphTreeManager.{method}"
+                later.wrap(path, functools.partial(timed, "cuda_graphs"))
+
+    def prepare_cuda_graph(original: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        run = original(*args, **kwargs)
+        if imports.is_imported(_CUDA_GRAPHS):
+            time_cuda_graphs()
+        return run
+
+    later = patches.enter_context(Patches())
+    patches.wrap("torch._inductor.compile_fx:cudagraphify", prepare_cuda_graph)
+    wait = "torch._inductor.async_compile:AsyncCompile.wait"
+    patches.wrap(wait, functools.partial(timed, "building"))

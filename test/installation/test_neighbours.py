@@ -19,6 +19,39 @@ def test_threads_install_compile_and_tune_at_once(no_cubins):
     assert (definitions, built, winners) == ([1] * 4, 3, 1)
 
 
+def test_torch_chooses_the_thread_that_owns_cuda_graphs(tmp_path):
+    code = """
+        import sys, torch, inductor_dedup
+        from inductor_dedup import testing
+        device = testing.enable()
+        from cases import launch_tuned, ramp
+        from support import BY_SIZE
+
+        inductor_dedup.install(strict=True)
+        torch.compile(lambda x: launch_tuned(BY_SIZE, x, 2.0))(ramp(100, device))
+        print("torch._inductor.cudagraph_trees" in sys.modules)
+    """
+    assert python(code, folder=tmp_path).stdout == "False\n"
+
+
+@pytest.mark.gpu
+def test_another_thread_may_record_cuda_graphs(tmp_path):
+    code = """
+        import os, threading, torch, inductor_dedup
+
+        def serve():
+            compiled = torch.compile(lambda x: 2 * x + 1, mode="reduce-overhead")
+            sums = [compiled(torch.full((4,), n, device="cuda")).sum().item() for n in range(3)]
+            parts = inductor_dedup.report().to_dict()["cold_start"]
+            print(sums, parts["cuda_graphs"] > 0, flush=True)
+            os._exit(0)  # in stock too, this thread must not end before the process does
+
+        inductor_dedup.install(strict=True)
+        threading.Thread(target=serve).start()
+    """
+    assert python(code, folder=tmp_path, fresh=True).stdout == "[4, 12, 20] True\n"
+
+
 def test_a_child_forked_while_our_locks_are_held_compiles(tmp_path):
     code = f"""
         import os, signal, threading
