@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from inductor_dedup.mends.saved import calls, copies
 
+LARGE = calls.SMALL_BYTES // 4 + 1  # the fewest float32 elements that are watched
+
 
 @triton.jit
 def add_into(source, gain, target):

@@ -10,7 +10,7 @@ TOO_LARGE = "vLLM takes no dynamic size over 2048"
 NOT_FOR_VLLM = {
     "test_the_first_tuning_resets_as_stocks_does": TUNES_EARLY,
     "test_a_part_of_an_input_is_written_where_it_lies": TUNES_EARLY,
-    "test_repeated_layers_copy_only_what_eager_does_not_save[pieces]": "vLLM cuts its own pieces",
+    "test_repeated_layers_copy_only_what_eager_does_not_save[pieces]": "it has no op to cut at",
     "test_tensors_are_told_apart_whichever_is_large": TOO_LARGE,
     "test_the_pass_may_update_the_parameter[from the start-a view]": TOO_LARGE,
     "test_a_jagged_gradient_keeps_its_offsets": "vLLM takes no jagged size",

@@ -5,14 +5,12 @@ import contextlib
 import pytest
 import torch
 from cases import ramp
-from overwrites import as_if_large, bump, check_either_size, in_a_checkpoint, sine
+from overwrites import LARGE, as_if_large, bump, check_either_size, in_a_checkpoint, sine
 from support import TORCH
 from torch._dynamo import compiled_autograd
 
-from inductor_dedup.mends.saved.calls import SMALL_BYTES
 from inductor_dedup.mends.saved.steps import CHECKED_STEPS
 
-LARGE = SMALL_BYTES // 4 + 1  # of float32
 STEPS = CHECKED_STEPS + 3
 
 

@@ -9,17 +9,23 @@ import torch
 import triton
 import triton.language as tl
 from cases import ramp
-from overwrites import add_into, as_if_large, bump, gradient, in_a_checkpoint, noting_copies, sine
+from overwrites import (
+    LARGE,
+    add_into,
+    as_if_large,
+    bump,
+    gradient,
+    in_a_checkpoint,
+    noting_copies,
+    sine,
+)
 from torch.utils.checkpoint import checkpoint
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import inductor_dedup
-from inductor_dedup.mends.saved.calls import SMALL_BYTES
 from inductor_dedup.mends.saved.checksums import Checksum
 from inductor_dedup.mends.saved.steps import CHECKED_STEPS
 from inductor_dedup.mends.saved.watching import Slot
-
-LARGE = SMALL_BYTES // 4 + 1  # of float32
 
 
 @pytest.fixture
