@@ -1,17 +1,10 @@
 """Programs that overwrite a tensor between a graph and its backward pass."""
 
-import contextlib
-from unittest import mock
-
 import torch
 import triton
 import triton.language as tl
 from cases import ramp
 from torch.utils.checkpoint import checkpoint
-
-from inductor_dedup.mends.saved import calls, copies
-
-LARGE = calls.SMALL_BYTES // 4 + 1  # the fewest float32 elements that are watched
 
 
 @triton.jit
@@ -51,27 +44,13 @@ def gradient(function, device, write=bump, make_state=lambda device: ramp(8, dev
     return torch.autograd.grad(result.sum(), x)[0], state
 
 
-def as_if_large():
-    """Has every tensor watched, as a large one is."""
-    return mock.patch.object(calls, "SMALL_BYTES", 0)
+def check(gradients, compiled, eager, **tolerances):
+    """`gradients` gives the same for both functions."""
+    torch.testing.assert_close(gradients(compiled), gradients(eager), **tolerances)
 
 
-@contextlib.contextmanager
-def noting_copies():
-    """The size in bytes of each copy that is made of a watched tensor."""
-    sizes, make = [], copies.Copy.__init__
-
-    def noting(copy, storage, place):
-        make(copy, storage, place)
-        sizes.append(copy.values(storage).untyped_storage().nbytes())
-
-    with as_if_large(), mock.patch.object(copies.Copy, "__init__", noting):
-        yield sizes
-
-
-def check_either_size(gradients, compiled, eager, **tolerances):
-    """`gradients` gives the same for both functions, with the tensors copied and watched."""
-    wanted = gradients(eager)
-    torch.testing.assert_close(gradients(compiled), wanted, **tolerances)
-    with as_if_large():
-        torch.testing.assert_close(gradients(compiled), wanted, **tolerances)
+def saved_beside(result, *others):
+    """In bytes, each storage that the graph behind `result` has saved, but for theirs."""
+    theirs = {each.untyped_storage().data_ptr() for each in (result, *others)}
+    saved = (each.untyped_storage() for each in result.grad_fn.saved_tensors)
+    return sorted(each.nbytes() for each in saved if each.data_ptr() not in theirs)

@@ -6,16 +6,13 @@
 import pytest
 
 TUNES_EARLY = "vLLM tunes at compile time, on inputs of its own"
-TOO_LARGE = "vLLM takes no dynamic size over 2048"
 NOT_FOR_VLLM = {
     "test_the_first_tuning_resets_as_stocks_does": TUNES_EARLY,
     "test_a_part_of_an_input_is_written_where_it_lies": TUNES_EARLY,
     "test_repeated_layers_copy_only_what_eager_does_not_save[pieces]": "it has no op to cut at",
-    "test_tensors_are_told_apart_whichever_is_large": TOO_LARGE,
-    "test_the_pass_may_update_the_parameter[from the start-a view]": TOO_LARGE,
     "test_a_jagged_gradient_keeps_its_offsets": "vLLM takes no jagged size",
     "test_a_graph_that_is_split_for_ddp": "vLLM's backend fails under DDP's splitting",
-    "test_nothing_is_watched_or_kept_after_the_backward_pass": "vLLM keeps its first inputs",
+    "test_the_tensor_itself_is_not_kept": "vLLM keeps its first inputs",
 }
 
 

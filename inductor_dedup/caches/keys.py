@@ -112,6 +112,8 @@ class Keys:
         active = self._context.active
         if self._context.settings.layers == "all" and "layers" in active:
             return True
+        if "saved" in active and gm and graphs.region_calls(gm.graph, "bw"):  # it gets no donation
+            return True
         if "views" not in active:
             return False
         if any(map(no_ops.copies_that_would_merge, graphs.graphs_of(gm))):

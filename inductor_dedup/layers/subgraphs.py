@@ -8,7 +8,7 @@ from collections.abc import Container
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ..tracing.graphs import OPERAND_READS, Reads, reads_by_operand
+from ..tracing.graphs import EAGER_OPERANDS, IS_EXPOSED, eager_operands
 from . import passes
 from .routines import ROUTINES, Routine, routine_op
 
@@ -27,11 +27,11 @@ def routine_of(call: Node) -> Routine:
 
 
 def pass_on_marks(joint: GraphModule) -> None:
-    """Have each op tell which of its operands eager mode would not have saved."""
+    """Have each op tell which of its operands eager mode would have saved, unless that is all."""
     for call in routine_calls(joint):
-        reads = reads_by_operand(call.args[1], routine_of(call).inputs)
-        if any(Reads.EXPOSED in each for each in reads.values()):
-            call.meta[OPERAND_READS] = reads
+        inputs = routine_of(call).inputs
+        if any(each.meta.get(IS_EXPOSED) for each in inputs):
+            call.meta[EAGER_OPERANDS] = eager_operands(call.args[1], inputs)
 
 
 def is_ours(subgraph_name: object) -> bool:

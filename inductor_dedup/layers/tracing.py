@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from ..support.patching import Patches, Stock, find, find_function
 from ..support.scoping import scoped
+from ..tracing.graphs import IS_PIECE
 from . import checks
 from .finding import roles
 from .finding.descriptions import layout_of
@@ -139,6 +140,7 @@ def trace(
 
     def partition(joint: GraphModule, inputs: object, **more: Any) -> None:
         checks.check(joint)
+        joint.meta[IS_PIECE] = True
         more["static_lifetime_input_indices"] = list(piece.static)
         raise _Done(*options["partition_fn"](joint, inputs, **more))
 

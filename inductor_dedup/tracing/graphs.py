@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import enum
 import operator
 import types
 from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -24,32 +23,28 @@ SIDE_TABLE = find(f"{_HOPS}:kernel_side_table")
 _registered_for = find("torch._library.simple_registry:singleton.find")
 _TRITON_OPS = find("torch._library.triton:triton_ops_to_kernels")
 
-READS = "inductor_dedup_reads"
-"""In the meta of a backward graph's input: its ``Reads``."""
-OPERAND_READS = "inductor_dedup_operand_reads"
-"""In the meta of an op that stands for a backward graph: the ``Reads`` of each operand."""
+IS_PIECE = "inductor_dedup_is_piece"
+"""In the meta of a repeated layer's joint graph, which only another graph calls."""
+IS_EXPOSED = "inductor_dedup_is_exposed"
+"""In the meta of a backward subgraph's input: eager mode's backward pass would not read it."""
+EAGER_OPERANDS = "inductor_dedup_eager_operands"
+"""In the meta of an op that stands for such a subgraph: its ``eager_operands``."""
 
 
-class Reads(enum.Flag):
-    """What a backward graph reads of a saved tensor."""
-
-    AS_EAGER = enum.auto()  # what eager mode's backward pass reads too
-    EXPOSED = enum.auto()  # what it would not read, so that the program may overwrite it
-    BEYOND = enum.auto()  # memory beside the tensor's elements, through `as_strided`
+def eager_operands(operands: Iterable[Any], inputs: Iterable[Node]) -> list[Node]:
+    """What eager mode would read too, of the operands of a backward subgraph with these inputs."""
+    pairs = zip(operands, inputs, strict=False)
+    return [operand for operand, given in pairs if not given.meta.get(IS_EXPOSED)]
 
 
-def reads_of(saved: Node) -> Reads:
-    reads: Reads = saved.meta.get(READS, Reads.AS_EAGER)
-    return reads
+def region_calls(graph: Graph, which: Literal["fw", "bw"]) -> list[Node]:
+    """The calls of the forward or the backward graph of each ``nested_compile_region``."""
+    calls = graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+    return [call for call in calls if str(call.args[1]).startswith(f"partitioned_{which}")]
 
 
-def reads_by_operand(operands: Iterable[Any], inputs: Iterable[Node]) -> dict[Node, Reads]:
-    """What a backward graph with these inputs reads of the operands that it is called with."""
-    reads: dict[Node, Reads] = {}
-    for operand, given in zip(operands, inputs, strict=False):
-        if isinstance(operand, Node):
-            reads[operand] = reads.get(operand, Reads(0)) | reads_of(given)
-    return reads
+def subgraph_at(attribute: Node) -> Graph:
+    return getattr(attribute.graph.owning_module, attribute.target).graph
 
 
 def graphs_of(gm: GraphModule | None) -> list[Graph]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, TypeVar
 
-from ..support.patching import Patches, Stock, Wrapper, find
+from ..support.patching import Patches, Stock, find
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -16,7 +16,6 @@ _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _SKIP = find("torch._dynamo.types:FrameAction.SKIP")
 WITH_ALL_THAT_IT_CALLS = find("torch._dynamo.types:FrameExecStrategy")(_SKIP, _SKIP)
 set_strategy = find("torch._dynamo.eval_frame:set_code_exec_strategy")
-_skip_code = find("torch._dynamo.eval_frame:skip_code")
 _codes_to_reset = find("torch._dynamo.convert_frame:input_codes")
 
 
@@ -33,12 +32,6 @@ def untraced(function: F) -> F:
     """As ``torch.compiler.disable``, at no cost in a call. For what runs in every step."""
     set_strategy(function.__code__, WITH_ALL_THAT_IT_CALLS)
     return function
-
-
-def wrap_in_every_step(patches: Patches, path: str, hook: Wrapper) -> None:
-    """As ``patches.wrap_untraced``, for a stage that is attached once Dynamo is imported."""
-    patches.wrap(path, untraced(hook))
-    _skip_code(find(path).__code__)
 
 
 def skip_our_frames(context: object, patches: Patches) -> None:

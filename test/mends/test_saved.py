@@ -1,22 +1,14 @@
 """What is written between a graph and its backward pass leaves the gradients as in eager."""
 
-import contextlib
+import re
+import weakref
 
 import pytest
 import torch
 import triton
 import triton.language as tl
 from cases import ramp
-from overwrites import (
-    Times,
-    as_if_large,
-    bump,
-    check_either_size,
-    gradient,
-    in_a_checkpoint,
-    noting_copies,
-    sine,
-)
+from overwrites import Times, bump, check, gradient, in_a_checkpoint, saved_beside, sine
 from stacks import Bend
 from support import FLAG, TORCH, restart
 from torch._dynamo.utils import counters
@@ -24,7 +16,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import inductor_dedup
 from inductor_dedup import testing
-from inductor_dedup.mends.saved.steps import CHECKED_STEPS
 
 
 def test_the_gradient_is_eagers_where_stocks_is_not_also_from_a_cache(device):
@@ -38,7 +29,6 @@ def test_the_gradient_is_eagers_where_stocks_is_not_also_from_a_cache(device):
         counters.clear()
         torch.testing.assert_close(gradient(torch.compile(sine), device), wanted)
         assert counters["aot_autograd"]["autograd_cache_hit"] == hits
-        assert counters["inductor"]["fxgraph_cache_hit"] == 2  # the code is stock's
 
 
 def test_with_the_flag_off_the_gradient_is_stocks(device, installed):
@@ -57,17 +47,21 @@ def change_and_restore(state):
     bump(state)
 
 
-HIDDEN = {
+WRITES = {
+    "a kernel": bump,
+    "an op": lambda state: state.add_(1),
     "data": lambda state: state.data.add_(1),
     "new data": lambda state: setattr(state, "data", state + 1),
     "a table of addresses": lambda state: add_by_address[(1,)](
         torch.tensor([state.data_ptr()], device=state.device)
     ),
     "a kernel restores it": change_and_restore,
+    "a later graph": lambda state: torch.compile(lambda t: bump(t) and None)(state),
+    "its memory is freed": lambda state: state.untyped_storage().resize_(0),
 }
 
 
-def test_a_small_mask_may_be_given_other_data(device, installed):
+def test_a_mask_may_be_given_other_data(device, installed):
     def masked(x, mask):
         return x * ~mask
 
@@ -82,13 +76,22 @@ def test_a_small_mask_may_be_given_other_data(device, installed):
     torch.testing.assert_close(gradient_of(torch.compile(masked)), gradient_of(masked))
 
 
-def test_a_small_tensor_may_be_written_in_any_way_at_any_step(device, installed):
+@pytest.mark.parametrize("size", [8, 1 << 17])
+def test_a_tensor_may_be_written_in_any_way_at_any_step(size, device, installed):
+    def gradient_of(function, write):
+        x, state = (torch.linspace(0, 1, size, device=device) for _ in range(2))
+        result = function(x.requires_grad_(), state)
+        write(state)
+        return torch.autograd.grad(result.sum(), x)
+
     compiled = torch.compile(sine)
-    for write in [*[lambda _: None] * (CHECKED_STEPS + 1), *HIDDEN.values(), bump]:
-        torch.testing.assert_close(gradient(compiled, device, write), gradient(sine, device, write))
+    for write in [*[lambda _: None] * 5, *WRITES.values()]:
+        torch.testing.assert_close(gradient_of(compiled, write), gradient_of(sine, write))
 
 
 PRODUCT = torch.compiler.nested_compile_region(lambda x, y: x * y)
+SINE = torch.compiler.nested_compile_region(sine)
+HALVES = torch.compiler.nested_compile_region(lambda x, y: y[:4] * x[:4] + y[4:].exp() * x[4:])
 READS = {
     "a copy": lambda x, state: state.clone() * x,
     "a view of a copy": lambda x, state: state.clone().view(2, 4).t() * x.view(4, 2),
@@ -96,31 +99,116 @@ READS = {
     "a part, and eager another": lambda x, state: state[:4] * x[:4] + state[4:].exp() * x[4:],
     "the value that the graph wrote": lambda x, state: state.mul_(2).sin() * x,
     "a copy, in a region": lambda x, state: PRODUCT(x, state.clone()),
+    "a region's operand": lambda x, state: SINE(x, state),
+    "a part of a region's operand": lambda x, state: HALVES(x, state),
+    "a region's copy in one call of two": lambda x, state: PRODUCT(PRODUCT(x, x), state.clone()),
+    "rows": lambda x, state: state[torch.arange(2, device=x.device) * 3].sin() * x[:2],
+    "complex numbers": lambda x, state: (state.view(torch.complex64).conj().exp() * x[:4]).imag,
     "bytes": lambda x, state: state.view(torch.int8)[3::4].float().sin() * x,
 }
 
 
 @pytest.mark.parametrize("read", READS)
 def test_what_is_read(read, device, installed):
-    def write(state):
-        bump(state, 0.0)  # which shows nothing of later launches
-        bump(state)
-
     def gradient_of(function):
-        return gradient(function, device, write, lambda device: ramp(12, device)[4:])
+        return gradient(function, device, make_state=lambda device: ramp(12, device)[4:])
 
-    check_either_size(gradient_of, torch.compile(READS[read]), READS[read])
+    check(gradient_of, torch.compile(READS[read]), READS[read])
 
 
-def test_an_error_if_the_part_that_eager_saves_has_no_fixed_place(device, installed):
+def test_the_part_that_eager_saves_may_have_no_fixed_place(device, installed):
     def halves(x, state):
         first, second = state.chunk(2)
         return x[: len(first)] * first + x[len(first) :] * second.exp()
 
-    compiled, idle = torch.compile(halves, dynamic=True), lambda state: bump(state, 0.0)
-    torch.testing.assert_close(gradient(compiled, device, idle), gradient(halves, device, idle))
-    with pytest.raises(RuntimeError, match=r"of shape \[8\] and torch.float32"):
-        gradient(compiled, device)
+    check(lambda f: gradient(f, device), torch.compile(halves, dynamic=True), halves)
+
+
+LAYOUTS = {  # of 4 by 6 elements, and the elements from the first to the last
+    "transposed": (lambda buffer: buffer[2:26].view(6, 4).t(), 24),
+    "gaps": (lambda buffer: buffer[:40].view(4, 10)[:, 1:7], 36),
+    "repeats": (lambda buffer: buffer[3:9].expand(4, 6), 6),
+    "gaps and repeats": (lambda buffer: buffer[:8:2, None].expand(4, 6), 7),
+    "windows": (lambda buffer: buffer[4:13].unfold(0, 6, 1), 9),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_copy_keeps_its_strides_or_takes_less_memory(layout, dynamic, device, installed):
+    view, elements = LAYOUTS[layout]
+    buffer, x = ramp(48, device), ramp(24, device).view(4, 6).clone().requires_grad_()
+    state = view(buffer)
+    wanted, result = state.sin(), torch.compile(sine, dynamic=dynamic)(x, state)
+    buffer.data.add_(1)
+    assert saved_beside(result) == [4 * min(elements, 24)]
+    if elements <= 24:
+        assert result.grad_fn.saved_tensors[0].stride() == state.stride()
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], wanted)
+
+
+@pytest.mark.skipif(TORCH < (2, 10), reason="its fake `index` needs a driver for a mask")
+@pytest.mark.parametrize("rows", [0, 3])
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_size_that_depends_on_data(rows, device, installed):
+    def some_rows(x, state):
+        kept = (x[:, :2] * state[:, :2])[state[:, 2] < rows]
+        return kept, (2 * kept).sin()
+
+    def gradient_of(function):
+        x = ramp(16, device).view(4, 4).clone().requires_grad_()
+        state = torch.arange(4.0, device=device)[:, None].repeat(1, 4)
+        kept, result = function(x, state)
+        kept.data.add_(1)
+        return torch.autograd.grad(result.sum(), x)
+
+    check(gradient_of, torch.compile(some_rows, fullgraph=True), some_rows)
+
+
+SMALLER = {  # what is computed from a table of 64 by 8 floats, and the bytes to save for it
+    "rows": (lambda table, ids: table[ids].sin(), 2 * 8 * 4),
+    "a slice": (lambda table, ids: table[4:6].sin(), 2 * 8 * 4),
+    "a mask": (lambda table, ids: (table[:2] > 0).float(), 2 * 8),
+}
+
+
+@pytest.mark.parametrize("case", SMALLER)
+def test_a_large_tensor_is_not_copied_for_a_small_value(case, device, installed):
+    value_of, size = SMALLER[case]
+    table, ids = ramp(512, device).view(64, 8), torch.tensor([5, 1], device=device)
+    x, wanted = ramp(16, device).view(2, 8).clone().requires_grad_(), value_of(table, ids)
+    result = torch.compile(lambda x, table, ids: value_of(table, ids) * x)(x, table, ids)
+    table.data.neg_()
+    ids.data.zero_()
+    assert saved_beside(result) == [size]
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], wanted)
+
+
+def test_the_tensor_itself_is_not_kept(device, installed):
+    compiled, x = torch.compile(lambda y: (2 * y).sin()), ramp(8, device).requires_grad_()
+    compiled(x + 1)  # whose input the compiler may hold
+    result = compiled(y := x + 1)
+    memory = weakref.ref(y.untyped_storage())
+    del y
+    assert (memory(), saved_beside(result)) == (None, [32])
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], 2 * (2 * x + 2).cos())
+
+
+def test_a_later_pass_may_retain_the_graph(device, installed):
+    compiled, x = torch.compile(sine), ramp(8, device).requires_grad_()
+    compiled(x, ramp(8, device)).sum().backward()
+    loss = compiled(x, ramp(8, device)).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    torch.testing.assert_close(x.grad, 3 * ramp(8, device).sin())
+
+
+@torch._functorch.config.patch(activation_memory_budget=0)
+def test_a_graph_that_is_to_save_only_its_inputs(device, installed):
+    def program(x, state):
+        return Bend.apply(state[1:].sin() * x[1:], 0.5).tanh()
+
+    check(lambda f: gradient(f, device), torch.compile(program), program, rtol=1e-4, atol=0)
 
 
 def test_memory_that_the_graph_reads_beside_a_tensor(device, installed):
@@ -131,7 +219,7 @@ def test_memory_that_the_graph_reads_beside_a_tensor(device, installed):
         buffer = ramp(24, device)
         return gradient(function, device, lambda _: bump(buffer), lambda _: buffer[:16:2])
 
-    check_either_size(gradient_of, torch.compile(beside), beside)
+    check(gradient_of, torch.compile(beside), beside)
 
 
 def test_a_branch(device, installed):
@@ -139,6 +227,16 @@ def test_a_branch(device, installed):
         lambda x, state: torch.cond(x.sum() > -99, sine, torch.add, (x, state))
     )
     torch.testing.assert_close(gradient(compiled, device), gradient(sine, device))
+
+
+def test_a_branchs_weight_is_not_copied(device, installed):
+    def program(x, weight):
+        return torch.cond(x.sum() > -99, lambda: x @ weight, lambda: x @ weight.t())
+
+    x, weight = ramp(16, device).view(2, 8).clone(), ramp(64, device).view(8, 8).clone()
+    result = torch.compile(program)(x.requires_grad_(), weight)
+    assert weight.nbytes not in saved_beside(result, weight)
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], weight.sum(1).expand(2, 8))
 
 
 def test_a_launch_after_a_graph_break(device, installed):
@@ -172,7 +270,7 @@ def test_a_result_may_be_overwritten_in_a_backward_pass(device, installed):
         y, z = function(x := ramp(8, device).requires_grad_())
         return torch.autograd.grad(Reuse.apply(y) + z.sum(), x)
 
-    check_either_size(gradient_of, torch.compile(program), program)
+    check(gradient_of, torch.compile(program), program)
 
 
 def offloaded(block, *args):
@@ -194,7 +292,7 @@ def test_each_call_gets_the_values_of_its_time(run, device, installed):
         loss = run(block, x := ramp(8, device).requires_grad_(), ramp(8, device)).sum()
         return [torch.autograd.grad(loss, x, retain_graph=again) for again in (True, False)]
 
-    check_either_size(gradients, torch.compile(sine), sine)
+    check(gradients, torch.compile(sine), sine)
 
 
 @pytest.mark.skipif(TORCH < (2, 10), reason="has no GraphExecGroup")
@@ -210,7 +308,7 @@ def test_a_checkpoint_whose_second_run_serves_two_backward_passes(device, instal
         with torch.utils.checkpoint.GraphExecGroup():
             return torch.autograd.grad(of_y.sum(), y), torch.autograd.grad(of_x.sum(), x)
 
-    check_either_size(gradients, torch.compile(sine), sine)
+    check(gradients, torch.compile(sine), sine)
 
 
 @pytest.mark.parametrize(
@@ -246,19 +344,60 @@ def test_repeated_layers_copy_only_what_eager_does_not_save(is_region, device, i
     def gradient_of(program):
         states = [(ramp(8, device) + i, ramp(8, device) + 1) for i in range(8)]
         result = program(x := ramp(8, device).requires_grad_(), states)
+        saved = {each.data_ptr() for each in getattr(result.grad_fn, "saved_tensors", ())}
         for exposed, saved_in_eager in states:
+            assert program is not compiled or saved_in_eager.data_ptr() in saved
             bump(exposed)
-            bump(saved_in_eager, 0.0)
         return torch.autograd.grad(result.sum(), x)
 
     layer = layer_with_a_kernel
     program = stack_of(torch.compiler.nested_compile_region(layer) if is_region else layer)
     compiled = torch.compile(program)
-    with noting_copies() as copies:
-        gradient_of(compiled)
-    check_either_size(gradient_of, compiled, stack_of(layer), rtol=1e-4, atol=0)
-    assert copies == [32] * 8
+    check(gradient_of, compiled, stack_of(layer), rtol=1e-4, atol=0)
     assert bool(inductor_dedup.report().to_dict()["layers"].get("found")) != is_region
+
+
+@pytest.mark.parametrize("is_region", [False, True], ids=["pieces", "regions"])
+def test_what_one_layer_hands_the_next_is_not_copied(is_region, device, installed):
+    def layer(x, state):
+        return Bend.apply((2 * x).sin() * state, 0.5)
+
+    program = stack_of(torch.compiler.nested_compile_region(layer) if is_region else layer)
+    x, states = ramp(8, device).requires_grad_(), [ramp(8, device) + 1 for _ in range(8)]
+    with testing.record() as seen:
+        result = torch.compile(program)(x, states)
+    assert len(set(re.findall(r"\bold_value\w*", seen.modules[0]))) == 1  # of the first `x`
+    x.data.add_(1)
+    wanted = program(y := ramp(8, device).requires_grad_(), states)
+    got, wanted = torch.autograd.grad([result.sum(), wanted.sum()], [x, y])
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=0)
+
+
+REGIONS = {  # by what each saves
+    "its operands": lambda x, state: (x * state).sin(),
+    "a view of an operand": lambda x, state: (x.view(-1, 2) @ state[:4].view(2, 2).t()).flatten(),
+    "its result": lambda x, state: (x * state).cumsum(0).tanh(),
+    "its result's base": lambda x, state: (x * state).view(2, -1).cumsum(0).tanh().flatten(),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("saved", REGIONS)
+def test_what_a_region_saves_is_not_reused_also_after_stocks_run(saved, dynamic, device):
+    region = torch.compiler.nested_compile_region(REGIONS[saved])
+
+    def program(x, state):
+        for _ in range(3):
+            x = (region(region(x.exp(), state), state) / 2).cumsum(0).cos().cumsum(0) / 8
+        return x
+
+    def gradient_of(function):
+        return gradient(function, device, write=lambda _: None)
+
+    gradient_of(torch.compile(program, dynamic=dynamic))
+    restart()
+    inductor_dedup.install(strict=True)
+    check(gradient_of, torch.compile(program, dynamic=dynamic), program, rtol=1e-3, atol=1e-7)
 
 
 def test_a_tensor_subclass(device, installed):
@@ -269,7 +408,7 @@ def test_a_tensor_subclass(device, installed):
         return torch.autograd.grad(result.sum(), x)[0].b
 
     for _ in ("compiled", "cached"):
-        check_either_size(gradient_of, torch.compile(sine), sine)
+        check(gradient_of, torch.compile(sine), sine)
         restart()
 
 
@@ -289,24 +428,39 @@ AS_EAGER = {
 
 
 @pytest.mark.parametrize("case", AS_EAGER)
-def test_nothing_is_copied_if(case, device, installed):
-    with noting_copies() as copies:
-        check_either_size(
-            lambda f: gradient(f, device), torch.compile(AS_EAGER[case]), AS_EAGER[case]
-        )
-    assert copies == []
+def test_the_code_is_stocks_if(case, device):
+    gradient(torch.compile(AS_EAGER[case]), device)
+    restart()
+    counters.clear()
+    inductor_dedup.install(strict=True)
+    check(lambda f: gradient(f, device), torch.compile(AS_EAGER[case]), AS_EAGER[case])
+    assert counters["inductor"]["fxgraph_cache_hit"] == 2
 
 
 @pytest.mark.parametrize("exposed", ["an input", "a result"])
-def test_a_double_backward_is_refused_as_in_stock(exposed, device, installed):
+def test_a_double_backward_is_refused_as_in_stock_also_from_a_cache(exposed, device, installed):
     def program(x):
-        y = x if exposed == "an input" else x @ x
+        y = x if exposed == "an input" else x.cumsum(0)
         return y, (2 * y).sin().sum()
 
-    loss = torch.compile(program)(x := ramp(16, device).view(4, 4).clone().requires_grad_())[1]
-    (slope,) = torch.autograd.grad(loss, x, create_graph=True)
-    with pytest.raises(RuntimeError, match="double backward"):
-        torch.autograd.grad(loss + slope.square().sum(), x)
+    for hits in (0, 1):
+        restart()
+        counters.clear()
+        loss = torch.compile(program)(x := 2 * ramp(8, device).requires_grad_())[1]
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        torch.testing.assert_close(slope, torch.autograd.grad(program(x)[1], x)[0])
+        with pytest.raises(RuntimeError, match="double backward"):
+            torch.autograd.grad(x.sum() + slope.square().sum(), x)
+        assert counters["aot_autograd"]["autograd_cache_hit"] == hits
+
+
+def test_a_gradient_that_has_no_derivative_may_be_differentiated(device, installed):
+    def second(function):
+        x = ramp(8, device).requires_grad_()
+        (slope,) = torch.autograd.grad(function(x, ramp(8, device)).sum(), x, create_graph=True)
+        return torch.autograd.grad((slope * x).sum(), x)
+
+    check(second, torch.compile(sine), sine)
 
 
 def test_a_jagged_gradient_keeps_its_offsets(device, installed):
@@ -320,14 +474,6 @@ def test_a_jagged_gradient_keeps_its_offsets(device, installed):
         return torch.autograd.grad(function(jagged), values)
 
     torch.testing.assert_close(gradient_of(torch.compile(loss)), gradient_of(loss))
-
-
-def test_a_hook_is_given_the_parameter_itself(device, installed):
-    state, packed = torch.nn.Parameter(ramp(8, device), requires_grad=False), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: packed.append(t) or t, lambda t: t):
-        got, _ = gradient(torch.compile(sine), device, make_state=lambda _: state)
-    assert packed[0] is state
-    torch.testing.assert_close(got, ramp(8, device).sin())
 
 
 def test_inputs_that_shared_memory_only_in_the_first_call(device, installed):
@@ -368,36 +514,39 @@ def test_a_graph_that_is_split_for_ddp(device, installed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("way", ["a side stream", "CUDA graphs"])
-def test_on_a_gpu_with(way, device, installed):
-    stream = torch.cuda.Stream()
-
-    def write(state):
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream) if way == "a side stream" else contextlib.nullcontext():
-            torch.cuda._sleep(10**8)
-            bump(state)
-
+@pytest.mark.parametrize("is_static", [False, True], ids=["an input", "a buffer"])
+def test_with_cuda_graphs(is_static, device, installed):
     state = ramp(8, device)
-    torch._dynamo.mark_static_address(state)
-    compiled = torch.compile(sine, mode="reduce-overhead" if way == "CUDA graphs" else None)
-    for size in [contextlib.nullcontext, *[as_if_large] * 5]:
+    if is_static:
+        torch._dynamo.mark_static_address(state)
+    counters.clear()
+    compiled = torch.compile(sine, mode="reduce-overhead")
+    for write in [*[lambda _: None] * 5, bump, WRITES["data"], WRITES["a table of addresses"]]:
         wanted = state.sin()
-        with size():
-            got, _ = gradient(compiled, device, write, lambda _: state)
-        torch.cuda.synchronize()
-        torch.testing.assert_close(got, wanted)
+        torch.testing.assert_close(gradient(compiled, device, write, lambda _: state)[0], wanted)
+    manager = torch._inductor.cudagraph_trees.get_manager(torch.cuda.current_device())
+    assert (manager.new_graph_id().id, counters["inductor"]["cudagraph_skips"]) == (2, 0)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [contextlib.nullcontext, as_if_large])
-def test_a_step_that_the_program_captures(size, device, installed):
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_number_on_the_cpu(mode, device, installed):
+    def scaled(x, step):
+        return x * (step + 1)
+
+    compiled, step = torch.compile(scaled, mode=mode), torch.zeros(())
+    for number in range(1, 5):
+        got, _ = gradient(compiled, device, WRITES["data"], lambda _: step)
+        assert got.tolist() == [number] * 8
+
+
+@pytest.mark.gpu
+def test_a_step_that_the_program_captures(device, installed):
     compiled, graph, stream = torch.compile(sine), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with size():
-        with torch.cuda.stream(stream):
-            gradient(compiled, device)
-        torch.cuda.synchronize()
-        with torch.cuda.graph(graph):
-            got = gradient(compiled, device)
+    with torch.cuda.stream(stream):
+        gradient(compiled, device)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        got = gradient(compiled, device)
     graph.replay()
     torch.testing.assert_close(got, gradient(sine, device))

@@ -20,7 +20,6 @@ from triton.runtime.autotuner import Autotuner
 
 import inductor_dedup
 from inductor_dedup import FallbackWarning, testing
-from inductor_dedup.mends.saved import watching
 
 
 @pytest.fixture(params=[0, 2], ids=["here", "in workers"])
@@ -232,7 +231,6 @@ def test_a_library_may_patch_run(when, device, monkeypatch):
 
 
 def test_a_warm_launch_runs_none_of_our_code(device):
-    watching.watched.clear()  # of an earlier test's graphs, which may not be collected yet
     inductor_dedup.install(strict=True)
     kernel, x, files = autotuned(), ramp(100, device), set()
     launch_tuned(kernel, x, 2.0)

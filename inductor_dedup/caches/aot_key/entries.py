@@ -16,7 +16,6 @@ from ...tracing.graphs import nodes_of
 
 _retains_graph = find("torch:_C._autograd._get_current_graph_task_keep_graph")
 _clone = find("torch._inductor.utils:clone_preserve_strides")
-_skip_code = find("torch._dynamo.eval_frame:skip_code")
 _GraphPickler = find("torch.fx._graph_pickler:GraphPickler")
 _PicklerOptions = find("torch.fx._graph_pickler:Options")
 
@@ -31,7 +30,6 @@ def _sparing(backward: Backward, donated: list[int]) -> Backward:
                     arguments[index] = _clone(arguments[index])
         return backward(arguments)
 
-    _skip_code(run.__code__)  # a compiled function may call `backward()`
     return functools.update_wrapper(run, backward)
 
 

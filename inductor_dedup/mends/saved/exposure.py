@@ -1,0 +1,123 @@
+"""Finds the *exposed* tensors among those that a graph saves for its backward pass.
+
+A saved tensor is exposed if the program can reach its memory, through an input or a result of the
+graph, and eager mode's backward pass would not read that memory. The program may overwrite it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ...support.tensors import certainly, span
+from ...tracing.graphs import backward_nodes, base_of, storage_at, tensor_at, viewed
+from .rewriting import Pair, asks_a_size
+from .subgraphs import Operands
+
+_Memory = tuple[int | None, str | None]
+"""A storage, and the input that leads to it. Two inputs may share one only in the first call."""
+
+
+class Exposure(NamedTuple):
+    """How a backward graph uses an exposed tensor."""
+
+    given: Node  # the backward graph's input
+    eager_views: list[Node]  # those that eager mode reads too, which must get any new values
+    eager_reads_some: bool  # of that memory, maybe through another saved tensor
+
+
+def _reachable(graph: Graph, results: int) -> list[Node]:
+    """The nodes whose memory the program may hold, once the forward pass has run."""
+    nodes = [*graph.find_nodes(op="placeholder"), *graph.output_node().args[0][:results]]
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    nodes += [write.args[1] for write in writes]  # which Inductor computes in place
+    return [node for node in nodes if isinstance(node, Node) and storage_at(node) is not None]
+
+
+def _memory(node: Node) -> _Memory:
+    base = base_of(node)
+    return storage_at(node), base.name if base.op == "placeholder" else None
+
+
+def _run_in_eagers_backward_pass(joint: Graph) -> set[Node]:
+    """A Function's ``backward`` may begin with ops that have no tag, and use no gradient.
+
+    From torch 2.10 every op of the forward pass has one, until Inductor's passes replace some.
+    """
+    nodes = list(joint.nodes)
+    tagged = [i for i, node in enumerate(nodes) if node.meta.get("partitioner_tag") == "is_forward"]
+    later = nodes[tagged[-1] :] if tagged else []
+    calls = (node for node in later if node.op == "call_function")
+    untagged = {node for node in calls if not node.meta.get("partitioner_tag")}
+    return backward_nodes(joint) | untagged | {node for node in nodes if "recompute" in node.meta}
+
+
+def _extent(tensor: torch.Tensor) -> tuple[Any, Any, Any]:
+    """In bytes: where a tensor starts, where it ends, and how much of that it holds."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    elements = math.prod(size for size, stride in steps if not certainly(stride == 0))
+    start, width = tensor.storage_offset(), tensor.element_size()
+    return start * width, (start + span(tensor)) * width, elements * width
+
+
+def _covers(outer: torch.Tensor, inner: torch.Tensor) -> bool:
+    (start, end, held), within = _extent(outer), _extent(inner)
+    if all(certainly(a == b) for a, b in zip((start, end, held), within, strict=True)):
+        return True
+    return all(map(certainly, (held == end - start, start <= within[0], within[1] <= end)))
+
+
+def _views(given: Node, is_last: Callable[[Node], bool]) -> Iterator[Node]:
+    """A tensor, its views, and theirs."""
+    views = [given]
+    for view in views:  # which grows
+        yield view
+        if not is_last(view):
+            views += (each for each in view.users if viewed(each) is view)
+
+
+def _is_read(view: Node) -> bool:
+    return not all(viewed(each) or asks_a_size(each) for each in view.users)
+
+
+class EagerReads:
+    """What eager mode's backward pass reads.
+
+    This is asked before Inductor's passes, which drop copies: eager mode saves the copy.
+    """
+
+    def __init__(self, joint: GraphModule, results: int) -> None:
+        # A jagged gradient is made of its input's offsets, which a copy could not stand for.
+        read = [each for each in joint.graph.output_node().args[0][results:] if each is not None]
+        operands = Operands(joint)
+        for node in _run_in_eagers_backward_pass(joint.graph):
+            read += () if asks_a_size(node) else operands.read_in_eager(node)
+        self._tensors: dict[_Memory, list[torch.Tensor]] = defaultdict(list)
+        for node in dict.fromkeys(each for each in read if isinstance(each, Node)):
+            if storage_at(node) is not None:
+                self._tensors[_memory(node)].append(tensor_at(node))
+
+    def exposures(self, pair: Pair) -> list[Exposure]:
+        reachable = set(map(base_of, _reachable(pair.forward.graph, pair.results)))
+        found = (
+            self._exposure(saved, given)
+            for given, saved in pair.saved.items()
+            if storage_at(saved) is not None and base_of(saved) in reachable
+        )
+        return list(filter(None, found))
+
+    def _exposure(self, saved: Node, given: Node) -> Exposure | None:
+        def is_eagers(view: Node) -> bool:
+            in_eager = self._tensors.get((storage_at(view), _memory(saved)[1]), ())
+            return any(_covers(each, tensor_at(view)) for each in in_eager)
+
+        views = {view: is_eagers(view) for view in _views(given, is_last=is_eagers)}
+        if not any(_is_read(view) for view in views if not views[view]):
+            return None
+        eager_views = [view for view in views if views[view]]
+        return Exposure(given, eager_views, eager_reads_some=_memory(saved) in self._tensors)
