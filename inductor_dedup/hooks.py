@@ -209,7 +209,8 @@ def time_phases(context: Wiring, patches: Patches) -> None:
     """Time the parts of a cold start that no stage has a hand in. None runs in a warm step.
 
     The module of CUDA graphs belongs to the thread that imports it. On torch 2.11 no other
-    thread can use it, and that thread's end frees its state twice. So only torch may import it.
+    thread can use it, and that thread's end frees its state twice. So ``install`` never imports it.
+    Its names are looked up now if it is there, and otherwise as soon as torch has imported it.
     """
 
     def timed(part: str, original: Stock, /, *args: Any, **kwargs: Any) -> Any:
@@ -230,6 +231,8 @@ def time_phases(context: Wiring, patches: Patches) -> None:
         return run
 
     later = patches.enter_context(Patches())
+    if imports.is_imported(_CUDA_GRAPHS):
+        time_cuda_graphs()
     patches.wrap("torch._inductor.compile_fx:cudagraphify", prepare_cuda_graph)
     wait = "torch._inductor.async_compile:AsyncCompile.wait"
     patches.wrap(wait, functools.partial(timed, "building"))

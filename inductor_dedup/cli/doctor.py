@@ -16,6 +16,7 @@ from ..reporting import advice
 from ..settings import Settings
 from ..store.overlay import writable_tree
 from ..store.tree import Tree, inductor_cache_dir
+from ..support.patching import exists
 from ..support.tables import table
 
 _EAGER = "workers build its configs, and its winners are recorded"
@@ -67,6 +68,7 @@ def _workers(settings: Settings) -> dict[str, int]:
 def doctor(options: Namespace) -> int:
     """Say what the plug-in would do here: GPUs, stages, workers. Exits 1 for a fallback."""
     settings = Settings.resolve(None, cache_dir=options.cache_dir)
+    exists("torch._inductor.cudagraph_trees")  # `install` checks it only if it is imported
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
         install(strict=False, cache_dir=options.cache_dir)

@@ -2,7 +2,8 @@
 
 Every name of torch's that a stage needs is looked up while that stage is attached: in its
 ``attach``, or at the top of a module that it imports. A torch that lacks the name then costs only
-that stage, and ``doctor`` sees it. Nothing is looked up for the first time during a compile.
+that stage, and ``doctor`` sees it. Nothing is looked up for the first time during a compile, but
+for the one module that ``hooks.time_phases`` must not import.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import command
+from processes import command, python
 from support import FIXTURE, record_files, run_stored
 
 import inductor_dedup
@@ -175,6 +175,22 @@ def test_doctor(cli, monkeypatch):
         stages["decompose"]["state"] == "stock"
         and "replace_by_example" in stages["decompose"]["why"]
     )
+
+
+def test_doctor_checks_what_times_cuda_graphs(tmp_path):
+    code = """
+        import torch._inductor.compile_fx
+        from inductor_dedup.cli import main
+        from inductor_dedup.support import imports
+
+        def rename():
+            del torch._inductor.cudagraph_trees.CUDAGraphTreeManager.run_eager
+
+        imports.after_import("torch._inductor.cudagraph_trees", rename)
+        assert main(["doctor", "--json"]) == 1
+    """
+    phases = json.loads(python(code, folder=tmp_path).stdout)["stages"]["phases"]
+    assert phases["state"] == "stock" and "run_eager" in phases["why"]
 
 
 def test_doctor_gives_libraries_workers_and_the_cache(tmp_path):
