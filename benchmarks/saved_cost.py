@@ -6,11 +6,12 @@ Each sample is a process on two cores of its own. It is timed with the GPU to it
 from __future__ import annotations
 
 import argparse
+import math
 import multiprocessing
 import os
 import sys
 import tempfile
-import timeit
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -22,7 +23,7 @@ import cores
 
 from inductor_dedup.support.tables import table
 
-STEPS, LOOPS = 10, 9
+STEPS, LOOPS = 10, 15
 Step = Callable[[], None]
 
 
@@ -87,32 +88,41 @@ def norms(device: str) -> Step:
 CASES = {case.__name__: case for case in (tiny, blocks, logits, norms)}
 
 
-def measure(case: str, is_ours: bool, cpus: list[int], compiled: Any, alone: Any) -> list[float]:
+def measure(case: str, is_ours: bool, cpus: list[int], together: Any, alone: Any) -> list[float]:
     """A step's milliseconds in the best loop, and the most GPU memory that it takes in MiB."""
     os.sched_setaffinity(0, cpus)
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TORCHINDUCTOR_COMPILE_THREADS="1")
         import torch
+        import torch._inductor.config
 
         import inductor_dedup
 
+        # Tuning on a shared GPU would give the two samples of a case different kernels.
+        torch._inductor.config.triton.autotune_pointwise = False
+        torch._inductor.config.force_shape_pad = True
         try:
             if is_ours:
                 inductor_dedup.install(strict=True, progress=False)
             step = CASES[case]("cuda")
             for _ in range(5):
                 step()
-        finally:
-            compiled.wait()
-
-        def loop() -> None:
-            for _ in range(STEPS):
-                step()
             torch.cuda.synchronize()
+        except Exception:
+            together.abort()
+            raise
+        together.wait()
 
-        with alone:
-            torch.cuda.reset_peak_memory_stats()
-            seconds = min(timeit.repeat(loop, number=1, repeat=LOOPS))
+        torch.cuda.reset_peak_memory_stats()
+        seconds = math.inf
+        for _ in range(LOOPS):  # in turns, so that the GPU's clock is alike for all
+            with alone:
+                start = time.perf_counter()
+                for _ in range(STEPS):
+                    step()
+                torch.cuda.synchronize()
+                seconds = min(seconds, time.perf_counter() - start)
+            together.wait()
         return [seconds / STEPS * 1e3, torch.cuda.max_memory_allocated() / 2**20]
 
 

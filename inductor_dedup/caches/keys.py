@@ -129,7 +129,8 @@ class Keys:
         behind_ops = self._behind_ops(details, gm)
         if behind_ops is None:
             return never_a_hit("a graph", "one of its ops may do what we cannot see")
-        if not (launched or inside_ops or behind_ops):
+        has_copies = any(graphs.IS_COPY in node.meta for node in graphs.nodes_of(gm))
+        if not (launched or inside_ops or behind_ops or has_copies):
             return self._of_installation() if self._may_differ_anyway(details, gm) else None
         # A Python wrapper finds its winners as it loads; a cached C++ one would keep its own.
         records = settings.record_mode if inductor_config.wraps_in_cpp() else None

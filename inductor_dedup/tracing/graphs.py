@@ -27,6 +27,8 @@ IS_PIECE = "inductor_dedup_is_piece"
 """In the meta of a repeated layer's joint graph, which only another graph calls."""
 IS_EXPOSED = "inductor_dedup_is_exposed"
 """In the meta of a backward subgraph's input: eager mode's backward pass would not read it."""
+IS_COPY = "inductor_dedup_is_copy"
+"""In the meta of a backward graph's input: it stands for an exposed tensor, which stock saves."""
 EAGER_OPERANDS = "inductor_dedup_eager_operands"
 """In the meta of an op that stands for such a subgraph: its ``eager_operands``."""
 

@@ -1,5 +1,6 @@
 """What is written between a graph and its backward pass leaves the gradients as in eager."""
 
+import functools
 import re
 import weakref
 
@@ -203,6 +204,24 @@ def test_a_later_pass_may_retain_the_graph(device, installed):
     torch.testing.assert_close(x.grad, 3 * ramp(8, device).sin())
 
 
+@torch._functorch.config.patch(enable_autograd_cache=False)
+def test_a_pass_that_overwrites_a_copy_is_not_served_to_a_retained_graph(device, installed):
+    def program(x, state):
+        return sine(x, state), x.cumsum(0)[:4].cumsum(0).sin()
+
+    def gradients(function, passes):
+        restart()
+        x = ramp(8, device).requires_grad_()
+        first, second = function(x, ramp(8, device))
+        loss = first.square().sum() + second.sum()
+        return [torch.autograd.grad(loss, x, retain_graph=passes > 1) for _ in range(passes)]
+
+    for passes, hits in ((1, 0), (2, 1)):
+        counters.clear()
+        check(functools.partial(gradients, passes=passes), torch.compile(program), program)
+        assert counters["inductor"]["fxgraph_cache_hit"] == hits
+
+
 @torch._functorch.config.patch(activation_memory_budget=0)
 def test_a_graph_that_is_to_save_only_its_inputs(device, installed):
     def program(x, state):
@@ -383,6 +402,7 @@ REGIONS = {  # by what each saves
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("saved", REGIONS)
+@torch._inductor.config.patch(shape_padding=False)  # stock fails on a padded product in a region
 def test_what_a_region_saves_is_not_reused_also_after_stocks_run(saved, dynamic, device):
     region = torch.compiler.nested_compile_region(REGIONS[saved])
 

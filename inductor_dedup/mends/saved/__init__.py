@@ -8,6 +8,7 @@ No release up to torch 2.16 makes this needless.
 Once torch has partitioned a graph, ``exposure`` finds such saved tensors.
 ``choice`` picks what to save in their place, and ``rewriting`` has the forward graph copy that.
 A copy has no history, so ``double_backward`` keeps the error that torch would raise.
+``cpu_scalars`` keeps a copy on the device of its source.
 ``donations`` and ``regions`` keep Inductor from reusing memory that a saved tensor still has.
 """
 
@@ -20,7 +21,7 @@ from torch.fx import GraphModule, Node
 from ...context import Context
 from ...support.patching import Patches, Stock
 from ...tracing.graphs import IS_EXPOSED, IS_PIECE
-from . import donations, double_backward, regions
+from . import cpu_scalars, donations, double_backward, regions
 from .choice import Choice
 from .exposure import EagerReads
 from .rewriting import Pair
@@ -77,5 +78,6 @@ def attach(context: Context, patches: Patches) -> None:
     patches.wrap("torch._inductor.compile_fx:partition_fn", partition, "gm")
     module = "torch._functorch._aot_autograd.graph_compile"
     patches.wrap(f"{module}:prepare_for_partitioner", prepare_region, "mod")
+    cpu_scalars.copy_on_the_cpu(patches)
     donations.spare(context, patches)
     double_backward.keep_refusing(context, patches)

@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from ...support.tensors import span
 from ...tracing.graphs import storage_at, tensor_at, viewed
+from .cpu_scalars import is_cpu_scalar
 from .rewriting import Pair, asks_a_size
 
 _UNKNOWN_SIZE = 1 << 20  # of a tensor whose size depends on data, in elements
@@ -29,6 +30,8 @@ def reads_only_elements(node: Node) -> bool:
 def _bytes_of_a_copy(node: Node) -> float:
     if storage_at(node) is None:
         return math.inf
+    if is_cpu_scalar(node) and not viewed(node):  # Inductor may compute a later one on the GPU
+        return 0 if node.op == "placeholder" else math.inf
     elements = span(tensor := tensor_at(node))
     if isinstance(elements, torch.SymInt):
         elements = elements.node.hint or _UNKNOWN_SIZE

@@ -1,7 +1,7 @@
-"""Takes saved tensors off the list of those that are *donated* for a backward graph to overwrite.
+"""Empties the list of saved tensors that are *donated* for a backward graph to overwrite.
 
-- Our copies. A graph with a donation refuses ``retain_graph``, and no input or result was donated.
-- All, if the graph calls a ``nested_compile_region``. Older releases apply the graph's list to the
+- If it holds only our copies. A graph with a donation refuses ``retain_graph``; stock's had none.
+- If the graph calls a ``nested_compile_region``. Older releases apply the graph's list to the
   inputs of that region, which may be any tensors. Torch 2.16 does not.
 """
 
@@ -11,8 +11,7 @@ from torch.fx import GraphModule
 
 from ...context import Context
 from ...support.patching import Patches, Stock
-from ...tracing.graphs import region_calls
-from .rewriting import is_copy
+from ...tracing.graphs import IS_COPY, region_calls
 
 _COLLECT = "torch._functorch._aot_autograd.graph_compile:collect_bw_donated_buffer_idxs"
 
@@ -24,6 +23,7 @@ def spare(context: Context, patches: Patches) -> None:
         if context.enabled() and region_calls(backward.graph, "bw"):
             return []
         inputs = backward.graph.find_nodes(op="placeholder")
-        return [i for i in original(forward, backward, metadata) if not is_copy(inputs[i])]
+        donated: list[int] = original(forward, backward, metadata)
+        return [] if all(IS_COPY in inputs[i].meta for i in donated) else donated
 
     patches.wrap(_COLLECT, collect, "fw_module", "bw_module", "fw_metadata")

@@ -12,16 +12,11 @@ from torch.fx import GraphModule, Node
 
 from ...support.patching import find, find_function
 from ...support.tensors import certainly, is_dense, span
-from ...tracing.graphs import inputs_first, tensor_at, viewed
+from ...tracing.graphs import IS_COPY, inputs_first, tensor_at, viewed
 
-_IS_COPY = "inductor_dedup_is_copy"  # in the meta of a backward graph's input
 _trace = find_function("torch._inductor.pattern_matcher:fwd_only")
 _free_symbols = find("torch.fx.experimental.symbolic_shapes:free_symbols")
 _Saved = find("torch._functorch._aot_autograd.descriptors:SavedForBackwardsAOTOutput")
-
-
-def is_copy(given: Node) -> bool:
-    return _IS_COPY in given.meta
 
 
 def asks_a_size(node: Node) -> bool:
@@ -101,7 +96,7 @@ class Pair:
         for node, copy in made.items():
             with graph.inserting_before(first_tensor):
                 added.append(given := graph.placeholder(copy.name))
-            given.meta = {"val": copy.meta["val"], _IS_COPY: True}
+            given.meta = {"val": copy.meta["val"], IS_COPY: True}
             self.saved[given] = copy
             for user in copies[node]:
                 user.replace_input_with(node, given)
