@@ -18,7 +18,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..support.tensors import is_dense
-from ..tracing.graphs import IS_EXPOSED, base_of, inputs_first, viewed
+from ..tracing.graphs import IS_COPY, IS_EXPOSED, base_of, inputs_first, viewed
 from .finding.descriptions import layout_of, size_from
 from .finding.roles import fills
 from .reasons import Reason
@@ -215,8 +215,8 @@ def _save_bases(traced: Traced, sizes: list[Node]) -> tuple[list[Node], GraphMod
         copies[view] = graph.node_copy(view, copies.__getitem__)
     for node, stands_for in zip(tensors, saved, strict=False):
         copies[node] = copies[stands_for]
-        if node.meta.get(IS_EXPOSED):
-            copies[base_of(stands_for)].meta[IS_EXPOSED] = True
+        for mark in node.meta.keys() & {IS_EXPOSED, IS_COPY}:
+            copies[base_of(stands_for)].meta[mark] = True
     graph.output(graph.graph_copy(traced.backward.graph, copies))
     return bases, GraphModule({}, graph)
 

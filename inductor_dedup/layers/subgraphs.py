@@ -8,7 +8,7 @@ from collections.abc import Container
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ..tracing.graphs import EAGER_OPERANDS, IS_EXPOSED, eager_operands
+from ..tracing.graphs import EAGER_OPERANDS, HAS_COPIES, IS_COPY, IS_EXPOSED, eager_operands
 from . import passes
 from .routines import ROUTINES, Routine, routine_op
 
@@ -27,11 +27,13 @@ def routine_of(call: Node) -> Routine:
 
 
 def pass_on_marks(joint: GraphModule) -> None:
-    """Have each op tell which of its operands eager mode would have saved, unless that is all."""
+    """Tell the ``saved`` stage what it has found out about the routines' saved tensors."""
     for call in routine_calls(joint):
         inputs = routine_of(call).inputs
         if any(each.meta.get(IS_EXPOSED) for each in inputs):
             call.meta[EAGER_OPERANDS] = eager_operands(call.args[1], inputs)
+        if any(IS_COPY in each.meta for each in inputs):
+            joint.meta[HAS_COPIES] = True
 
 
 def is_ours(subgraph_name: object) -> bool:

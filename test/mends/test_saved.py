@@ -148,6 +148,22 @@ def test_a_copy_keeps_its_strides_or_takes_less_memory(layout, dynamic, device, 
     torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], wanted)
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.float8_e4m3fn, pytest.param(torch.float8_e8m0fnu, marks=pytest.mark.gpu)]
+)
+def test_float8_scales_with_gaps(dtype, device, installed):
+    def scaled(x, scales):
+        return scales.float() * x.view(2, 4)
+
+    def gradient_of(function):
+        scales = (2 ** torch.arange(10.0, device=device) / 16).to(dtype).view(2, 5)
+        result = function(x := ramp(8, device).requires_grad_(), scales[:, 1:])
+        scales.data.view(torch.uint8).add_(1)
+        return torch.autograd.grad(result.sum(), x)
+
+    check(gradient_of, torch.compile(scaled), scaled)
+
+
 @pytest.mark.skipif(TORCH < (2, 10), reason="its fake `index` needs a driver for a mask")
 @pytest.mark.parametrize("rows", [0, 3])
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
@@ -248,14 +264,23 @@ def test_a_branch(device, installed):
     torch.testing.assert_close(gradient(compiled, device), gradient(sine, device))
 
 
-def test_a_branchs_weight_is_not_copied(device, installed):
-    def program(x, weight):
-        return torch.cond(x.sum() > -99, lambda: x @ weight, lambda: x @ weight.t())
+BRANCHES = {
+    "a weight": lambda x, large: x @ large[:8],
+    "a table": lambda x, large: large[torch.arange(2, device=x.device)] * x,
+    "a part": lambda x, large: large[:2].sin() * x,
+}
 
-    x, weight = ramp(16, device).view(2, 8).clone(), ramp(64, device).view(8, 8).clone()
-    result = torch.compile(program)(x.requires_grad_(), weight)
-    assert weight.nbytes not in saved_beside(result, weight)
-    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], weight.sum(1).expand(2, 8))
+
+@pytest.mark.parametrize("branch", BRANCHES)
+def test_a_branchs_operand_is_not_copied_if_it_is(branch, device, installed):
+    def program(x, large):
+        return torch.cond(x.sum() > -99, BRANCHES[branch], lambda x, _: x + 1, (x, large))
+
+    x, large = ramp(16, device).view(2, 8).clone(), ramp(64, device).view(8, 8).clone()
+    result = torch.compile(program)(x.requires_grad_(), large)
+    assert max(saved_beside(result, large)) < large.nbytes
+    wanted = BRANCHES[branch](x, large)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (result, wanted)))
 
 
 def test_a_launch_after_a_graph_break(device, installed):
@@ -420,6 +445,16 @@ def test_what_a_region_saves_is_not_reused_also_after_stocks_run(saved, dynamic,
     check(gradient_of, torch.compile(program, dynamic=dynamic), program, rtol=1e-3, atol=1e-7)
 
 
+@torch._inductor.config.patch(shape_padding=False)
+def test_a_region_may_restride_an_operand_that_has_an_offset(device, installed):
+    region = torch.compiler.nested_compile_region(lambda x, y: x @ y.as_strided((2, 2), (1, 2)))
+
+    def program(x, state):
+        return region(x.view(4, 2), state[4:])
+
+    check(lambda f: gradient(f, device, lambda _: None), torch.compile(program), program)
+
+
 def test_a_tensor_subclass(device, installed):
     def gradient_of(function):
         x = TwoTensor(ramp(8, device), ramp(8, device)).requires_grad_()
@@ -472,6 +507,21 @@ def test_a_double_backward_is_refused_as_in_stock_also_from_a_cache(exposed, dev
         with pytest.raises(RuntimeError, match="double backward"):
             torch.autograd.grad(x.sum() + slope.square().sum(), x)
         assert counters["aot_autograd"]["autograd_cache_hit"] == hits
+
+
+def layer_of_a_part(x, state):
+    return Bend.apply(torch.cat([(2 * x[:6]).sin(), x[6:]]) * state, 0.5)
+
+
+@pytest.mark.parametrize("way", ["a region's result", "a region's donation", "a layer's part"])
+def test_a_double_backward_through_subgraphs_is_refused(way, device, installed):
+    last = torch.tanh if way == "a region's result" else torch.sin
+    region = torch.compiler.nested_compile_region(lambda x, _: last(x.cumsum(0)))
+    compiled = torch.compile(stack_of(layer_of_a_part if way == "a layer's part" else region))
+    x, states = ramp(8, device).requires_grad_(), [ramp(8, device) for _ in range(8)]
+    with pytest.raises(RuntimeError, match=r"double backward|create_graph=False"):
+        (slope,) = torch.autograd.grad(compiled(x, states).sum(), x, create_graph=True)
+        torch.autograd.grad(x.sum() + slope.square().sum(), x)
 
 
 def test_a_gradient_that_has_no_derivative_may_be_differentiated(device, installed):

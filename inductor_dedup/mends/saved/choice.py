@@ -39,36 +39,43 @@ def _bytes_of_a_copy(node: Node) -> float:
 
 
 class Choice:
-    """Weighs, for each value that both graphs can compute, a copy of it against later copies."""
+    """Weighs, for each value that both graphs can compute, a copy of it against later copies.
+
+    Most users of a value can read its copy instead. These are *bound* to the value itself:
+
+    - A view that eager mode reads too. It must see any new values, and nothing is copied for it.
+    - An op that may read beside the value's elements. Its own result is copied.
+    - A view that leads to either.
+    """
 
     def __init__(self, pair: Pair, eager_views: Container[Node]) -> None:
         self._eager_views = eager_views
         self._copied_for: dict[Node, list[Node]] = {}  # the users that are to read a copy
         self._bytes: dict[Node, float] = {}  # of the copies that spare the backward graph a node
-        self._unmovable: set[Node] = set()  # that need their operand itself, and not its copy
+        self._bound: set[Node] = set()
         for node in reversed(pair.known_in_forward):
             self._weigh(node)
 
     def _weigh(self, node: Node) -> None:
         if node in self._eager_views:
             self._bytes[node] = 0
-            self._unmovable.add(node)
+            self._bound.add(node)
             return
         users = [each for each in node.users if not asks_a_size(each)]
-        unmovable = [each for each in users if each in self._unmovable]
-        movable = [each for each in users if each not in self._unmovable]
+        bound = [each for each in users if each in self._bound]
+        free = [each for each in users if each not in self._bound]
         own = _bytes_of_a_copy(node)
-        later = sum(self._bytes.get(each, math.inf) for each in movable) if node.users else math.inf
-        if movable and own <= later:
-            self._copied_for[node] = movable
-        self._bytes[node] = min(own, later) + sum(self._bytes[each] for each in unmovable)
-        needs_itself = not reads_only_elements(node) or (unmovable and viewed(node))
-        if needs_itself and self._bytes[node] < math.inf:
-            self._unmovable.add(node)
+        later = sum(self._bytes.get(each, math.inf) for each in free) if node.users else math.inf
+        if free and own <= later:
+            self._copied_for[node] = free
+        self._bytes[node] = min(own, later) + sum(self._bytes[each] for each in bound)
+        can_be_spared = self._bytes[node] < math.inf  # or it has to read its operand's copy
+        if can_be_spared and (not reads_only_elements(node) or (bound and viewed(node))):
+            self._bound.add(node)
 
     def is_whole(self, given: Node) -> bool:
         """Whether one copy of this input of the backward graph is the best, and is enough."""
-        return given in self._copied_for and self._unmovable.isdisjoint(given.users)
+        return given in self._copied_for and self._bound.isdisjoint(given.users)
 
     def copies_for(self, inputs: list[Node]) -> dict[Node, list[Node]]:
         """The nodes to copy so that these inputs are not read, each with the users of its copy."""

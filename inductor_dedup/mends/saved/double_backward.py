@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ...context import Context
 from ...support.patching import Patches, Stock, find
-from ...tracing.graphs import base_of
+from ...tracing.graphs import results_of
 from ...tracing.skipping import untraced
 
 _LOST = "inductor_dedup_lost_history"  # in a forward graph's meta, then in AOTAutograd's cache
@@ -24,22 +24,24 @@ _TracingContext = find("torch._guards:TracingContext")
 _FailsInBackward = find("torch:_C._functions.DelayedError")
 
 
-class Histories:
-    """The inputs and results of a joint graph that need a gradient, as AOTAutograd names them."""
+def differentiable_inputs(joint: Graph) -> set[object]:
+    """The inputs that need a gradient, as AOTAutograd describes them."""
+    return {getattr(each, "grad_of", None) for each in joint.output_node().meta["desc"]} - {None}
 
-    def __init__(self, joint: Graph) -> None:
-        inputs = [each.meta.get("desc") for each in joint.find_nodes(op="placeholder")]
-        self._outputs = list(joint.output_node().meta["desc"])
-        self._differentiable = {getattr(each, "grad_of", None) for each in self._outputs}
-        self._differentiable |= {getattr(each, "output", None) for each in inputs}
-        self._differentiable.discard(None)
 
-    def note_loss_of(self, forward: Graph, no_longer_saved: list[Node]) -> None:
-        output = forward.output_node()
-        named = [(each, each.meta.get("desc")) for each in forward.find_nodes(op="placeholder")]
-        named += zip(output.args[0], self._outputs, strict=False)
-        have_one = {base_of(node) for node, name in named if node and name in self._differentiable}
-        output.meta[_LOST] = not have_one.isdisjoint(map(base_of, no_longer_saved))
+def _may_carry_a_gradient(node: Node) -> bool:
+    tensors = (each for each in results_of(node) if isinstance(each, Tensor))
+    return any(each.is_floating_point() or each.is_complex() for each in tensors)
+
+
+def note_loss(forward: Graph, differentiable: set[object], tensors: list[Node]) -> None:
+    """Stock may have saved these with a history. That matters if they have a derivative."""
+    have_one: set[Node] = set()
+    for node in forward.nodes:
+        is_derived = not have_one.isdisjoint(node.all_input_nodes) and _may_carry_a_gradient(node)
+        if is_derived or (node.op == "placeholder" and node.meta.get("desc") in differentiable):
+            have_one.add(node)
+    forward.output_node().meta[_LOST] = not have_one.isdisjoint(tensors)
 
 
 class _History(torch.autograd.Function):  # type: ignore[misc]

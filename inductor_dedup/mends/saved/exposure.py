@@ -16,8 +16,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from ...support.tensors import certainly, span
 from ...tracing.graphs import backward_nodes, base_of, storage_at, tensor_at, viewed
+from .operands import Operands
 from .rewriting import Pair, asks_a_size
-from .subgraphs import Operands
 
 _Memory = tuple[int | None, str | None]
 """A storage, and the input that leads to it. Two inputs may share one only in the first call."""

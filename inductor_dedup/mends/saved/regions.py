@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from ...support.patching import find
 from ...tracing.graphs import base_of, inputs_first, region_calls, storage_at, subgraph_at, viewed
+from .choice import reads_only_elements
 from .rewriting import Pair, is_a_size
 
 _python_dispatcher = find("torch._dispatch.python:enable_python_dispatcher")
@@ -28,7 +29,8 @@ def _steps_from_inputs(wanted: Node) -> list[Node] | None:
 
 
 def _is_step(node: Node) -> bool:
-    return bool(viewed(node)) or is_a_size(node)
+    """Not ``as_strided``, which older releases compile wrongly on top of another view."""
+    return is_a_size(node) or bool(viewed(node) and reads_only_elements(node))
 
 
 def copy_what_callers_cannot_save(region: Pair) -> None:

@@ -39,7 +39,8 @@ def _copy(tensor: Tensor) -> Tensor:
     for dim, stride in enumerate(tensor.stride()):
         if certainly(stride == 0):
             distinct = torch.ops.aten.slice(distinct, dim, 0, 1)
-    if is_dense(distinct):
+    is_float8 = tensor.is_floating_point() and tensor.itemsize == 1  # not all can be scattered
+    if is_dense(distinct) or is_float8:
         copy = torch.ops.prims.rev(distinct, [])  # Inductor's passes would drop a `clone`
     else:
         layout = distinct.shape, distinct.stride(), 0
@@ -52,6 +53,7 @@ class Pair:
     """A forward graph and its backward graph, as a partitioner has made them.
 
     The first returns its ``results`` and then what it saves. The second takes that by name.
+    A pair serves for one ``save_copies``.
     """
 
     def __init__(self, forward: GraphModule, backward: GraphModule, results: int) -> None:
@@ -89,7 +91,9 @@ class Pair:
 
         Returns the nodes of the forward graph that are then saved no longer.
         """
-        made = {node: self._copy_in_forward(node) for node in copies}  # only this may fail
+        # Only this may fail. It leaves unused nodes at worst, which Inductor drops.
+        known = dict(self._in_forward)
+        made = {node: self._copy_in_forward(node, known) for node in copies}
         graph = self.backward.graph
         first_tensor = next(each for each in graph.nodes if not _is_number(each))
         added = []
@@ -114,8 +118,8 @@ class Pair:
         told = (each.meta["val"] for each in self.saved if _is_number(each))
         return not given.users and _free_symbols(tensor_at(given)) <= _free_symbols(list(told))
 
-    def _copy_in_forward(self, wanted: Node) -> Node:
-        graph, known = self.forward.graph, self._in_forward
+    def _copy_in_forward(self, wanted: Node, known: dict[Node, Node]) -> Node:
+        graph = self.forward.graph
         for node in inputs_first(wanted, known, is_leaf=lambda _: False):
             with self._inserting_after(known[each] for each in node.all_input_nodes):
                 known[node] = graph.node_copy(node, known.__getitem__)

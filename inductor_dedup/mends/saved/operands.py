@@ -9,7 +9,16 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from ...tracing.graphs import EAGER_OPERANDS, base_of, eager_operands, subgraph_at, viewed
+from ...support.tensors import certainly, span
+from ...tracing.graphs import (
+    EAGER_OPERANDS,
+    base_of,
+    eager_operands,
+    storage_at,
+    subgraph_at,
+    tensor_at,
+    viewed,
+)
 from .choice import reads_only_elements
 from .rewriting import asks_a_size
 
@@ -46,9 +55,9 @@ class Operands:
         return _computed_from(self._graph, (each for each in inputs if "tangents" in each.target))
 
     def _of_control_flow(self, call: Node) -> Iterable[Node]:
-        """Those that meet a gradient as they are, as a weight does, or that a kernel is given.
+        """Uncompiled, it saves them all. Old values are kept where a Python branch has them too.
 
-        The others only serve to compute the forward pass again.
+        That is where an operand only serves to compute a value again that is no smaller.
         """
         operands = tree_leaves([each for each in call.args if isinstance(each, (list, tuple))])
         for attribute in (each for each in call.all_input_nodes if each.op == "get_attr"):
@@ -57,8 +66,15 @@ class Operands:
             graph = subgraph_at(attribute)
             passed = dict(zip(graph.find_nodes(op="placeholder"), operands, strict=False))
             gradients = _computed_from(graph, (i for i in passed if passed[i] in self._gradients))
-            for node in graph.nodes:
-                meets_a_gradient = node in gradients and not viewed(node)
-                if meets_a_gradient or not (reads_only_elements(node) or asks_a_size(node)):
-                    bases = map(base_of, node.all_input_nodes)
-                    yield from (passed[base] for base in bases if base in passed)
+            for node in (each for each in graph.nodes if not asks_a_size(each)):
+                for base in passed.keys() & map(base_of, node.all_input_nodes):
+                    meets_a_gradient = node in gradients and not viewed(node)
+                    if meets_a_gradient or not _is_as_large(node, base):
+                        yield passed[base]
+
+
+def _is_as_large(node: Node, operand: Node) -> bool:
+    """Whether ``node`` is torch's own op, and has an element for each that the operand spans."""
+    if storage_at(node) is None or storage_at(operand) is None or not reads_only_elements(node):
+        return False
+    return certainly(tensor_at(node).numel() >= span(tensor_at(operand)))
