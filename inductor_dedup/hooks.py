@@ -121,6 +121,26 @@ def wrap_kernel_texts(context: Wiring, patches: Patches) -> None:
     patches.wrap(SOURCE_WITH_HELPERS, text, "kernel")
 
 
+def wrap_donations(context: Wiring, patches: Patches) -> None:
+    """Act when AOTAutograd lists the saved tensors that a backward graph may overwrite."""
+
+    def collect(original: Stock, forward: GraphModule, backward: GraphModule, metadata: Any) -> Any:
+        donated = original(forward, backward, metadata)
+        # Imported only if the stage is on, so that a torch which breaks one spares the other.
+        if "saved" in context.active and context.enabled():
+            from .mends.saved.donations import safe_for_copies_and_regions
+
+            donated = safe_for_copies_and_regions(donated, backward)
+        if "views" in context.active:
+            from .mends.views.donations import without_written_inputs
+
+            donated = without_written_inputs(donated, forward, metadata)
+        return donated
+
+    path = "torch._functorch._aot_autograd.graph_compile:collect_bw_donated_buffer_idxs"
+    patches.wrap(path, collect, "fw_module", "bw_module", "fw_metadata")
+
+
 def extend_cache_keys(context: Wiring, patches: Patches) -> None:
     """Act each time that torch makes a graph's cache key."""
     stages = context.attached

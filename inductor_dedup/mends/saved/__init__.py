@@ -21,7 +21,7 @@ from torch.fx import GraphModule, Node
 from ...context import Context
 from ...support.patching import Patches, Stock
 from ...tracing.graphs import HAS_COPIES, IS_EXPOSED, IS_PIECE, region_calls
-from . import cpu_scalars, donations, double_backward, regions
+from . import cpu_scalars, double_backward, regions
 from .choice import Choice
 from .exposure import EagerReads
 from .rewriting import Pair
@@ -82,5 +82,4 @@ def attach(context: Context, patches: Patches) -> None:
     module = "torch._functorch._aot_autograd.graph_compile"
     patches.wrap(f"{module}:prepare_for_partitioner", prepare_region, "mod")
     cpu_scalars.copy_on_the_cpu(patches)
-    donations.spare(context, patches)
     double_backward.keep_refusing(context, patches)

@@ -9,21 +9,10 @@ from __future__ import annotations
 
 from torch.fx import GraphModule
 
-from ...context import Context
-from ...support.patching import Patches, Stock
 from ...tracing.graphs import IS_COPY, region_calls
 
-_COLLECT = "torch._functorch._aot_autograd.graph_compile:collect_bw_donated_buffer_idxs"
 
-
-def spare(context: Context, patches: Patches) -> None:
-    def collect(
-        original: Stock, forward: GraphModule, backward: GraphModule, metadata: object
-    ) -> list[int]:
-        if context.enabled() and region_calls(backward.graph, "bw"):
-            return []
-        inputs = backward.graph.find_nodes(op="placeholder")
-        donated: list[int] = original(forward, backward, metadata)
-        return [] if all(IS_COPY in inputs[i].meta for i in donated) else donated
-
-    patches.wrap(_COLLECT, collect, "fw_module", "bw_module", "fw_metadata")
+def safe_for_copies_and_regions(donated: list[int], backward: GraphModule) -> list[int]:
+    inputs = backward.graph.find_nodes(op="placeholder")
+    has_only_copies = all(IS_COPY in inputs[index].meta for index in donated)
+    return [] if has_only_copies or region_calls(backward.graph, "bw") else donated

@@ -23,7 +23,6 @@ from . import (
     compiles,
     copies,
     dead_code,
-    donations,
     eager,
     early_reads,
     frames,
@@ -46,7 +45,6 @@ def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextMa
     early_reads.compute_first(context, patches)
     launches.decompose(context, patches)
     dead_code.keep_launches(context, patches)
-    donations.spare_written_inputs(patches)
     eager.rescue_backward_graphs(context, patches)
     frames.guard_or_leave_to_eager(context, patches)
     return compiles.for_inductor

@@ -12,31 +12,20 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ...support.patching import Patches, Stock
 from ...support.tensors import storage_if_any
 from . import compiles
-
-_COLLECT = "torch._functorch._aot_autograd.graph_compile:collect_bw_donated_buffer_idxs"
 
 
 def _storage(node: Node) -> int | None:
     return storage_if_any(node.meta.get("val"))
 
 
-def spare_written_inputs(patches: Patches) -> None:
-    def collect(
-        original: Stock, forward: GraphModule, backward: GraphModule, metadata: Any
-    ) -> list[int]:
-        donated: list[int] = original(forward, backward, metadata)
-        if not (graph := compiles.graph.get()) or not graph.kernels:
-            return donated
-        with compiles.or_eager():
-            writes = forward.graph.find_nodes(
-                op="call_function", target=torch.ops.aten.copy_.default
-            )
-            new_values = {_storage(write.args[1]) for write in writes} - {None}
-            saved = forward.graph.output_node().args[0][metadata.tensors_saved_for_backwards_slice]
-            first = metadata.num_symints_saved_for_bw  # the backward graph takes those before
-            return [index for index in donated if _storage(saved[index - first]) not in new_values]
-
-    patches.wrap(_COLLECT, collect, "fw_module", "bw_module", "fw_metadata")
+def without_written_inputs(donated: list[int], forward: GraphModule, metadata: Any) -> list[int]:
+    if not (graph := compiles.graph.get()) or not graph.kernels:
+        return donated
+    with compiles.or_eager():
+        writes = forward.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        new_values = {_storage(write.args[1]) for write in writes} - {None}
+        saved = forward.graph.output_node().args[0][metadata.tensors_saved_for_backwards_slice]
+        first = metadata.num_symints_saved_for_bw  # the backward graph takes those before
+        return [index for index in donated if _storage(saved[index - first]) not in new_values]
