@@ -118,6 +118,8 @@ class Keys:
             return False
         if any(map(no_ops.copies_that_would_merge, graphs.graphs_of(gm))):
             return True
+        if gm and no_ops.may_keep_a_written_value(gm.graph):
+            return True
         # Inductor's own key is made of a graph in which such an op has become a copy.
         return isinstance(details, self._autograd_details) and no_ops.may_have_neutral_ops(gm)
 

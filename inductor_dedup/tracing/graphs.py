@@ -30,7 +30,7 @@ IS_EXPOSED = "inductor_dedup_is_exposed"
 IS_COPY = "inductor_dedup_is_copy"
 """In the meta of a backward graph's input: it stands for an exposed tensor, which stock saves."""
 HAS_COPIES = "inductor_dedup_has_copies"
-"""In the meta of a joint graph: a repeated layer's backward graph has such an input."""
+"""In the meta of a joint or backward graph: one of its subgraphs may have such an input."""
 EAGER_OPERANDS = "inductor_dedup_eager_operands"
 """In the meta of an op that stands for such a subgraph: its ``eager_operands``."""
 

@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..support.tensors import certainly, same_layout, storage_if_any
 from .graphs import input_storages, nodes_of, returned_storages, tensor_at
+from .versions import counted_writes, new_values, passing_values
 
 _DROPS_NUMBERS = torch.__version__ >= "2.14.0.dev0"  # earlier releases drop only constant tensors
 _SUMS = ("add", "iadd", "radd", "sub", "isub", "subtract")
@@ -88,13 +89,16 @@ def copies_that_would_merge(graph: Graph) -> list[Node]:
     """The copies without which a result would share memory with an input or another result.
 
     Inductor sees that for one copy. Before torch 2.16 it forgets those that it has dropped already.
+    No release up to that sees it for an input's new value, which it then computes in that input.
     """
     copies = {node: storages for node in graph.nodes if (storages := _copied_storages(node))}
-    if len(copies) < 2:
+    written = new_values(graph) if copies else {}
+    if len(copies) < 2 and not written:
         return []
     returned = returned_storages(graph)
     taken = returned | input_storages(graph)
     seen_by_stock = frozenset(taken)
+    taken |= written.keys()
     origins: dict[int, int] = {}
     needed = []
     for node, (target, source) in copies.items():
@@ -107,3 +111,12 @@ def copies_that_would_merge(graph: Graph) -> list[Node]:
         elif source in origins or source not in seen_by_stock:
             needed.append(node)
     return needed
+
+
+def may_keep_a_written_value(graph: Graph) -> bool:
+    """Whether a result may be a value that an input has after a write. Also for Dynamo's graphs."""
+    writes = counted_writes(graph)
+    if max(writes.values(), default=0) > 1 or passing_values(graph):
+        return True
+    copies = map(_copied_storages, graph.nodes) if any(writes.values()) else ()
+    return any(writes.get(source) for _, source in filter(None, copies))

@@ -1,5 +1,7 @@
 """What is computed from an input before the graph overwrites it has the old values."""
 
+import re
+
 import pytest
 import torch
 import triton
@@ -11,6 +13,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import inductor_dedup
+from inductor_dedup import testing
 
 
 @triton.jit
@@ -59,6 +62,69 @@ def test_the_gradient_is_eagers_where_stocks_is_not(read, write, device):
     restart()
     inductor_dedup.install(strict=True)
     torch.testing.assert_close(gradients(torch.compile(program), device), wanted)
+
+
+def put(state):
+    index = torch.arange(2, device=state.device)
+    state[index] = state[index + 1] + 1
+
+
+def put_a_slice(state):
+    state[:2] = state[2:4].sum()
+
+
+TWICE = {"launch": launch, "custom op": hidden_launch, "index": put, "slice": put_a_slice}
+
+
+def after_stocks_run(run):
+    """Stock's cache entries are there, and must not serve."""
+    run()
+    restart()
+    inductor_dedup.install(strict=True)
+    return run()
+
+
+@pytest.mark.parametrize("write", TWICE)
+def test_the_value_between_two_writes_is_saved(write, device):
+    def program(x, state):
+        TWICE[write](state)
+        return program_of(torch.sin, TWICE[write])(x, state)
+
+    got = after_stocks_run(lambda: gradients(torch.compile(program), device))
+    torch.testing.assert_close(got, gradients(program, device))
+
+
+@pytest.mark.parametrize("kept", ["as a result", "in another input", "after the last write"])
+@pytest.mark.parametrize("write", TWICE)
+def test_a_copy_of_a_written_input_is_kept(write, kept, device):
+    def program(state, other):
+        for _ in range(2):
+            TWICE[write](state)
+        copy = other.copy_(state) if kept == "in another input" else state.clone()
+        if kept != "after the last write":
+            TWICE[write](state)
+        return copy
+
+    def results(function):
+        copy = function(state := ramp(8, device), ramp(8, device))
+        state.add_(1)
+        return copy, state
+
+    got = after_stocks_run(lambda: results(torch.compile(program)))
+    torch.testing.assert_close(got, results(program))
+
+
+def test_two_writes_stay_in_place_if_nothing_between_is_kept(device, installed):
+    def program(state):
+        launch(state)
+        total = state.sum()
+        launch(state)
+        return total
+
+    with testing.record() as seen:
+        total = torch.compile(program)(ramp(8, device))
+    torch.testing.assert_close(total, program(ramp(8, device)))
+    assert re.findall(r"= empty_strided_cuda\((\(.*?\))", seen.modules[0]) == ["()"]
 
 
 def test_also_if_all_of_the_backward_pass_is_a_functions(device, installed):

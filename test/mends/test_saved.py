@@ -92,6 +92,7 @@ def test_a_tensor_may_be_written_in_any_way_at_any_step(size, device, installed)
 
 PRODUCT = torch.compiler.nested_compile_region(lambda x, y: x * y)
 SINE = torch.compiler.nested_compile_region(sine)
+NESTED = torch.compiler.nested_compile_region(lambda x, y: SINE(SINE(x, y).cumsum(0), y))
 HALVES = torch.compiler.nested_compile_region(lambda x, y: y[:4] * x[:4] + y[4:].exp() * x[4:])
 READS = {
     "a copy": lambda x, state: state.clone() * x,
@@ -103,6 +104,7 @@ READS = {
     "a region's operand": lambda x, state: SINE(x, state),
     "a part of a region's operand": lambda x, state: HALVES(x, state),
     "a region's copy in one call of two": lambda x, state: PRODUCT(PRODUCT(x, x), state.clone()),
+    "a region in a region": lambda x, state: NESTED(NESTED(x, state), state),
     "rows": lambda x, state: state[torch.arange(2, device=x.device) * 3].sin() * x[:2],
     "complex numbers": lambda x, state: (state.view(torch.complex64).conj().exp() * x[:4]).imag,
     "bytes": lambda x, state: state.view(torch.int8)[3::4].float().sin() * x,
@@ -111,6 +113,9 @@ READS = {
 
 @pytest.mark.parametrize("read", READS)
 def test_what_is_read(read, device, installed):
+    if read == "a region in a region" and TORCH < (2, 10):
+        pytest.skip("stock cannot compile it")
+
     def gradient_of(function):
         return gradient(function, device, make_state=lambda device: ramp(12, device)[4:])
 
@@ -211,13 +216,24 @@ def test_the_tensor_itself_is_not_kept(device, installed):
     torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], 2 * (2 * x + 2).cos())
 
 
-def test_a_later_pass_may_retain_the_graph(device, installed):
-    compiled, x = torch.compile(sine), ramp(8, device).requires_grad_()
-    compiled(x, ramp(8, device)).sum().backward()
-    loss = compiled(x, ramp(8, device)).sum()
-    loss.backward(retain_graph=True)
-    loss.backward()
-    torch.testing.assert_close(x.grad, 3 * ramp(8, device).sin())
+def layers_that_copy_a_part(x, state):
+    for shift in range(8):
+        x = Bend.apply((x * state[shift][1:].clone() + 1) / 2 + x, 0.5)
+    return x
+
+
+@pytest.mark.parametrize("function", [sine, layers_that_copy_a_part])
+def test_a_later_pass_may_retain_the_graph(function, device, installed):
+    def gradient_of(function):
+        x = ramp(8, device).requires_grad_()
+        function(x, state).sum().backward()
+        loss = function(x, state).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return x.grad
+
+    state = ramp(8, device) if function is sine else [ramp(9, device) for _ in range(8)]
+    check(gradient_of, torch.compile(function), function, rtol=1e-4, atol=0)
 
 
 @torch._functorch.config.patch(enable_autograd_cache=False)
@@ -492,13 +508,30 @@ def test_the_code_is_stocks_if(case, device):
     assert counters["inductor"]["fxgraph_cache_hit"] == 2
 
 
-@pytest.mark.parametrize("exposed", ["an input", "a result"])
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return (8 * x).int().cumsum(0) / 8
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+EXPOSED = {
+    "an input": lambda x: x,
+    "a result": lambda x: x.cumsum(0),
+    "through ints": Rounded.apply,
+}
+
+
+@pytest.mark.parametrize("exposed", EXPOSED)
 def test_a_double_backward_is_refused_as_in_stock_also_from_a_cache(exposed, device, installed):
     def program(x):
-        y = x if exposed == "an input" else x.cumsum(0)
+        y = EXPOSED[exposed](x)
         return y, (2 * y).sin().sum()
 
-    for hits in (0, 1):
+    for hits in (0,) if exposed == "through ints" else (0, 1):  # stock caches no Function
         restart()
         counters.clear()
         loss = torch.compile(program)(x := 2 * ramp(8, device).requires_grad_())[1]
@@ -524,13 +557,18 @@ def test_a_double_backward_through_subgraphs_is_refused(way, device, installed):
         torch.autograd.grad(x.sum() + slope.square().sum(), x)
 
 
-def test_a_gradient_that_has_no_derivative_may_be_differentiated(device, installed):
+def times_detached(x, _):
+    return x * (y := x.detach().cumsum(0)).sin(), y
+
+
+@pytest.mark.parametrize("function", [lambda *args: [sine(*args)], times_detached])
+def test_a_gradient_that_has_no_derivative_may_be_differentiated(function, device, installed):
     def second(function):
         x = ramp(8, device).requires_grad_()
-        (slope,) = torch.autograd.grad(function(x, ramp(8, device)).sum(), x, create_graph=True)
+        (slope,) = torch.autograd.grad(function(x, ramp(8, device))[0].sum(), x, create_graph=True)
         return torch.autograd.grad((slope * x).sum(), x)
 
-    check(second, torch.compile(sine), sine)
+    check(second, torch.compile(function), function)
 
 
 def test_a_jagged_gradient_keeps_its_offsets(device, installed):

@@ -52,12 +52,11 @@ def attach(context: Context, patches: Patches) -> None:
         original: Stock, joint: GraphModule, /, *args: Any, num_fwd_outputs: int, **kwargs: Any
     ) -> tuple[GraphModule, GraphModule]:
         is_subgraph = _IS_REGION in joint.meta or IS_PIECE in joint.meta
-        reads, differentiable = None, set()
+        reads = histories = None
         with context.faults.catching("saved"):
             if context.enabled():
                 regions.save_operands_in_the_caller(joint.graph)
-                if not is_subgraph:
-                    differentiable = double_backward.differentiable_inputs(joint.graph)
+                histories = None if is_subgraph else double_backward.Histories(joint.graph)
                 reads = EagerReads(joint, num_fwd_outputs)
         forward, backward = original(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
         if reads is not None:
@@ -66,11 +65,12 @@ def attach(context: Context, patches: Patches) -> None:
                 if _IS_REGION in joint.meta:
                     regions.copy_what_callers_cannot_save(pair)
                     pair = Pair(forward, backward, num_fwd_outputs)
-                changed = _replace_exposed(pair, reads, is_subgraph=is_subgraph)
-                if HAS_COPIES in joint.meta or region_calls(forward.graph, "fw"):
-                    changed += pair.saved.values()  # any may be a subgraph's copy
-                if changed:
-                    double_backward.note_loss(forward.graph, differentiable, changed)
+                no_longer_saved = _replace_exposed(pair, reads, is_subgraph=is_subgraph)
+                if histories and no_longer_saved:
+                    histories.note_loss(forward.graph, no_longer_saved)
+                if histories and (HAS_COPIES in joint.meta or region_calls(forward.graph, "fw")):
+                    backward.meta[HAS_COPIES] = True
+                    histories.note_loss_in_subgraphs(forward.graph, pair.saved.values())
         return forward, backward
 
     def prepare_region(original: Stock, /, *args: Any, **kwargs: Any) -> Any:

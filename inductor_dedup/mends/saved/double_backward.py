@@ -6,7 +6,7 @@ tensor with a history, and a copy has none. That derivative would silently be ze
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from torch.fx import Graph, GraphModule, Node
 
 from ...context import Context
 from ...support.patching import Patches, Stock, find
-from ...tracing.graphs import results_of
+from ...tracing.graphs import base_of, tensor_at
 from ...tracing.skipping import untraced
+from .operands import computed_from
 
 _LOST = "inductor_dedup_lost_history"  # in a forward graph's meta, then in AOTAutograd's cache
 _MESSAGE = b"torch.compile does not support double backward: it cannot differentiate a gradient"
@@ -24,24 +25,31 @@ _TracingContext = find("torch._guards:TracingContext")
 _FailsInBackward = find("torch:_C._functions.DelayedError")
 
 
-def differentiable_inputs(joint: Graph) -> set[object]:
-    """The inputs that need a gradient, as AOTAutograd describes them."""
-    return {getattr(each, "grad_of", None) for each in joint.output_node().meta["desc"]} - {None}
+class Histories:
+    """Knows which inputs and results of a joint graph need a gradient."""
 
+    def __init__(self, joint: Graph) -> None:
+        inputs = [each.meta.get("desc") for each in joint.find_nodes(op="placeholder")]
+        self._outputs = list(joint.output_node().meta["desc"])
+        self._differentiable = {getattr(each, "grad_of", None) for each in self._outputs}
+        self._differentiable |= {getattr(each, "output", None) for each in inputs}
+        self._differentiable.discard(None)
 
-def _may_carry_a_gradient(node: Node) -> bool:
-    tensors = (each for each in results_of(node) if isinstance(each, Tensor))
-    return any(each.is_floating_point() or each.is_complex() for each in tensors)
+    def _owners(self, forward: Graph) -> set[Node]:
+        named = [(each, each.meta.get("desc")) for each in forward.find_nodes(op="placeholder")]
+        named += zip(forward.output_node().args[0], self._outputs, strict=False)
+        return {base_of(node) for node, name in named if node and name in self._differentiable}
 
+    def note_loss(self, forward: Graph, no_longer_saved: list[Node]) -> None:
+        if not self._owners(forward).isdisjoint(map(base_of, no_longer_saved)):
+            forward.output_node().meta[_LOST] = True
 
-def note_loss(forward: Graph, differentiable: set[object], tensors: list[Node]) -> None:
-    """Stock may have saved these with a history. That matters if they have a derivative."""
-    have_one: set[Node] = set()
-    for node in forward.nodes:
-        is_derived = not have_one.isdisjoint(node.all_input_nodes) and _may_carry_a_gradient(node)
-        if is_derived or (node.op == "placeholder" and node.meta.get("desc") in differentiable):
-            have_one.add(node)
-    forward.output_node().meta[_LOST] = not have_one.isdisjoint(tensors)
+    def note_loss_in_subgraphs(self, forward: Graph, saved: Iterable[Node]) -> None:
+        """Any float that the graph saves may be a subgraph's copy of what it is computed from."""
+        derived = computed_from(forward, self._owners(forward))
+        tensors = (each for each in map(tensor_at, derived & set(saved)) if each is not None)
+        if any(each.is_floating_point() or each.is_complex() for each in tensors):
+            forward.output_node().meta[_LOST] = True
 
 
 class _History(torch.autograd.Function):  # type: ignore[misc]

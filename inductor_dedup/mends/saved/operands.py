@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -26,7 +27,8 @@ _REGION = torch.ops.higher_order.invoke_subgraph  # a call of a `nested_compile_
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")  # their backward pass repeats them
 
 
-def _computed_from(graph: Graph, sources: Iterable[Node]) -> set[Node]:
+def computed_from(graph: Graph, sources: Iterable[Node]) -> set[Node]:
+    """These nodes, and those whose values depend on theirs."""
     found = set(sources)
     for node in graph.nodes:
         if not (found.isdisjoint(node.all_input_nodes) or asks_a_size(node)):
@@ -41,40 +43,49 @@ class Operands:
         self._graph = joint.graph
 
     def read_in_eager(self, node: Node) -> Iterable[Node]:
-        if node.target is _REGION:  # which has been partitioned, and so marked, already
-            region, _, *operands = node.args
+        if node.target is _REGION:
+            region, name, *operands = node.args
+            if not name.startswith("partitioned_"):  # torch leaves that out within another region
+                return self._of_repeating(node, operands, _reads_a_tensor)
             return eager_operands(operands, subgraph_at(region).find_nodes(op="placeholder"))
         if str(node.target) in _CONTROL_FLOW:
-            return self._of_control_flow(node)
+            # Uncompiled, it saves every operand. So no large one is copied for a small value.
+            operands = tree_leaves([each for each in node.args if isinstance(each, (list, tuple))])
+            return self._of_repeating(node, operands, _is_as_large)
         of_a_routine: Iterable[Node] = node.meta.pop(EAGER_OPERANDS, node.all_input_nodes)
         return of_a_routine
 
     @functools.cached_property
     def _gradients(self) -> set[Node]:
         inputs = self._graph.find_nodes(op="placeholder")
-        return _computed_from(self._graph, (each for each in inputs if "tangents" in each.target))
+        return computed_from(self._graph, (each for each in inputs if "tangents" in each.target))
 
-    def _of_control_flow(self, call: Node) -> Iterable[Node]:
-        """Uncompiled, it saves them all. Old values are kept where a Python branch has them too.
+    def _of_repeating(
+        self, call: Node, operands: list[Any], may_read_a_copy: Callable[[Node, Node], bool]
+    ) -> Iterable[Node]:
+        """For a backward subgraph that runs its whole forward pass again.
 
-        That is where an operand only serves to compute a value again that is no smaller.
+        Eager mode would save the operands that meet a gradient as they are, as a weight does.
         """
-        operands = tree_leaves([each for each in call.args if isinstance(each, (list, tuple))])
         for attribute in (each for each in call.all_input_nodes if each.op == "get_attr"):
             if not isinstance(getattr(self._graph.owning_module, attribute.target), GraphModule):
                 continue
             graph = subgraph_at(attribute)
             passed = dict(zip(graph.find_nodes(op="placeholder"), operands, strict=False))
-            gradients = _computed_from(graph, (i for i in passed if passed[i] in self._gradients))
+            gradients = computed_from(graph, (i for i in passed if passed[i] in self._gradients))
             for node in (each for each in graph.nodes if not asks_a_size(each)):
                 for base in passed.keys() & map(base_of, node.all_input_nodes):
                     meets_a_gradient = node in gradients and not viewed(node)
-                    if meets_a_gradient or not _is_as_large(node, base):
+                    if meets_a_gradient or not may_read_a_copy(node, base):
                         yield passed[base]
 
 
+def _reads_a_tensor(node: Node, operand: Node) -> bool:
+    return storage_at(operand) is not None and reads_only_elements(node)
+
+
 def _is_as_large(node: Node, operand: Node) -> bool:
-    """Whether ``node`` is torch's own op, and has an element for each that the operand spans."""
-    if storage_at(node) is None or storage_at(operand) is None or not reads_only_elements(node):
+    """Whether ``node`` also has an element for each that the operand spans."""
+    if storage_at(node) is None or not _reads_a_tensor(node, operand):
         return False
     return certainly(tensor_at(node).numel() >= span(tensor_at(operand)))

@@ -7,6 +7,7 @@ In the order of a compile: ``inputs`` checks the graph's inputs for shared memor
 rewrites a launch of views, ``copies`` keeps the copies that a launch makes necessary, ``launches``
 lowers what was rewritten, ``dead_code`` keeps it there, and ``frames`` has later calls checked.
 ``donations`` and ``old_values`` keep the backward pass out of a written input.
+``two_writes`` keeps an input's last write from overwriting a value that is still needed.
 ``no_ops`` keeps ``x * 1`` a copy, and ``early_reads`` keeps reads ahead of a custom op's write.
 What none of them can make right goes to ``eager``.
 """

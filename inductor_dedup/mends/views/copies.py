@@ -4,7 +4,7 @@
   later, such as the backward graph, would see the new values. Torch 2.15 keeps the copy, but a
   host's own pass, such as vLLM's, may still drop it. No release up to 2.16 makes this needless.
 - A copy that gives a result memory of its own, as in ``y.clone(), y.clone()``. The kernel may come
-  after the graph. Needless from torch 2.16.
+  after the graph. Needless from torch 2.16, but for a copy of an input that a kernel has written.
 """
 
 from __future__ import annotations

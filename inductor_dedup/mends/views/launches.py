@@ -10,6 +10,7 @@ counts from the start of a storage, which Inductor does not keep where eager mod
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,7 @@ from ...context import Context
 from ...support.patching import Patches, Stock, exists, find, find_function
 from ...support.tensors import is_dense
 from .compiles import VIEWS, or_eager
+from .two_writes import reading_such_inputs_last
 
 if TYPE_CHECKING:
     from torch._inductor.ir import TensorBox
@@ -171,7 +173,8 @@ def decompose(context: Context, patches: Patches) -> None:
         for node in graph.find_nodes(op="call_function", target=_functional):
             with or_eager():
                 node.meta["dedup_written"] = list(node.kwargs["tensors_to_clone"])
-        return original(graph, *args, **kwargs)
+        with reading_such_inputs_last(graph) if context.enabled() else contextlib.nullcontext():
+            return original(graph, *args, **kwargs)
 
     def mend(node: Node) -> None:
         arguments = node.kwargs["kwargs"]

@@ -1,0 +1,63 @@
+"""Finds the values that a graph's writes give one of its inputs.
+
+Inductor may compute each in that input's memory. The corrections and the cache keys both ask.
+"""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch.fx import Graph, Node
+
+from ..support.patching import find
+from .graphs import storage_at, tensor_at
+
+_IN_PLACE = find("torch._inductor.fx_passes.reinplace:inplaceable_ops")
+_written_parameters = find("torch._higher_order_ops.auto_functionalize:get_mutable_args")
+
+
+def _before_the_write(node: Node) -> object:
+    """The operand of which ``node`` is the new value, if it stands for a write."""
+    if node.target is not operator.getitem:
+        name = getattr(node.target, "__name__", "")
+        is_write = node.target in _IN_PLACE or "scatter" in name
+        return node.args[0] if is_write and node.op == "call_function" else None
+    call, place = node.args
+    kind = str(call.target)
+    if kind.endswith("kernel_wrapper_functional"):
+        return call.kwargs["kwargs"][place]
+    if kind == "auto_functionalized_v2":
+        written = list(call.kwargs["_all_bases"])
+    elif kind == "auto_functionalized":
+        written = [call.kwargs[name] for name in _written_parameters(call.args[0])[0]]
+    else:
+        return None
+    place -= len(call.meta["val"]) - len(written)  # their new values follow the op's results
+    return written[place] if place >= 0 else None
+
+
+def new_values(graph: Graph) -> dict[int | None, Node]:
+    """By the storage of each such value in a functional graph, the last write to its input."""
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    last = {write.args[0]: write for write in writes if write.args[0].op == "placeholder"}
+    found: dict[int | None, Node] = {}
+    for node in graph.nodes if last else ():
+        old = _before_the_write(node)
+        write = isinstance(old, Node) and (last.get(old) or found.get(storage_at(old)))
+        if write and storage_at(node) is not None:
+            found[storage_at(node)] = write
+    return found
+
+
+def passing_values(graph: Graph) -> dict[int | None, Node]:
+    """Those that their input does not end with."""
+    values = new_values(graph).items()
+    return {storage: write for storage, write in values if storage != storage_at(write.args[1])}
+
+
+def counted_writes(graph: Graph) -> dict[int | None, int]:
+    """For a graph of Dynamo's, by the storage of each input, how often it is written."""
+    inputs = (node for node in graph.find_nodes(op="placeholder") if "example_value" in node.meta)
+    tensors = {storage_at(node): tensor_at(node) for node in inputs if storage_at(node) is not None}
+    return {storage: each._version for storage, each in tensors.items() if not each.is_inference()}
