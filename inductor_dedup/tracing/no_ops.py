@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..support.tensors import certainly, same_layout, storage_if_any
 from .graphs import input_storages, nodes_of, returned_storages, tensor_at
-from .versions import counted_writes, new_values, passing_values
+from .versions import counted_writes, new_values, overwritten_inputs, passing_values
 
 _DROPS_NUMBERS = torch.__version__ >= "2.14.0.dev0"  # earlier releases drop only constant tensors
 _SUMS = ("add", "iadd", "radd", "sub", "isub", "subtract")
@@ -114,9 +114,10 @@ def copies_that_would_merge(graph: Graph) -> list[Node]:
 
 
 def may_keep_a_written_value(graph: Graph) -> bool:
-    """Whether a result may be a value that an input has after a write. Also for Dynamo's graphs."""
+    """Whether a graph may keep a value of an input that it writes. Also for Dynamo's graphs."""
     writes = counted_writes(graph)
     if max(writes.values(), default=0) > 1 or passing_values(graph):
         return True
-    copies = map(_copied_storages, graph.nodes) if any(writes.values()) else ()
-    return any(writes.get(source) for _, source in filter(None, copies))
+    written = overwritten_inputs(graph) | {storage for storage, count in writes.items() if count}
+    copies = map(_copied_storages, graph.nodes) if written else ()
+    return any(source in written for _, source in filter(None, copies))

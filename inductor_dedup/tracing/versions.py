@@ -37,6 +37,12 @@ def _before_the_write(node: Node) -> object:
     return written[place] if place >= 0 else None
 
 
+def overwritten_inputs(graph: Graph) -> set[int | None]:
+    """The storages that a functional graph writes at its end."""
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return {storage_at(write.args[0]) for write in writes} - {None}
+
+
 def new_values(graph: Graph) -> dict[int | None, Node]:
     """By the storage of each such value in a functional graph, the last write to its input."""
     writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)

@@ -114,6 +114,41 @@ def test_a_copy_of_a_written_input_is_kept(write, kept, device):
     torch.testing.assert_close(got, results(program))
 
 
+CARRIED = {"itself": lambda t: t, "a copy": torch.clone, "a product with one": lambda t: t * 1}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("write", TWICE)
+@pytest.mark.parametrize("carried", CARRIED)
+def test_another_input_gets_the_old_values(carried, write, trains, device):
+    def program(x, state, previous):
+        y = x * state.sum()
+        previous.copy_(CARRIED[carried](state))
+        TWICE[write](state)
+        return y
+
+    def results(function):
+        inputs = ramp(8, device), -ramp(8, device)
+        return function(ramp(8, device).requires_grad_(trains), *inputs), inputs
+
+    got = after_stocks_run(lambda: results(torch.compile(program)))
+    torch.testing.assert_close(got, results(program))
+
+
+def test_two_inputs_are_swapped(device):
+    def swap(a, b):
+        old = a.clone()
+        a.copy_(b)
+        b.copy_(old)
+
+    def results(function):
+        function(*(inputs := (ramp(8, device), -ramp(8, device))))
+        return inputs
+
+    got = after_stocks_run(lambda: results(torch.compile(swap)))
+    torch.testing.assert_close(got, results(swap))
+
+
 def test_two_writes_stay_in_place_if_nothing_between_is_kept(device, installed):
     def program(state):
         launch(state)

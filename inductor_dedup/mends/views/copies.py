@@ -1,8 +1,9 @@
 """Keeps the copies that Inductor would drop as no-ops, though a kernel's write would show it.
 
-- A copy of a graph's input that was taken before a kernel overwrites that input. Whatever uses it
-  later, such as the backward graph, would see the new values. Torch 2.15 keeps the copy, but a
-  host's own pass, such as vLLM's, may still drop it. No release up to 2.16 makes this needless.
+- A copy of a graph's input that was taken before the graph overwrites that input. Whatever uses it
+  later, such as the backward graph or ``previous.copy_(state)``, would see the new values.
+  Torch 2.15 keeps the copy, but a host's own pass, such as vLLM's, may still drop it.
+  No release up to 2.16 makes this needless.
 - A copy that gives a result memory of its own, as in ``y.clone(), y.clone()``. The kernel may come
   after the graph. Needless from torch 2.16, but for a copy of an input that a kernel has written.
 """
@@ -19,8 +20,8 @@ from ...context import Context
 from ...support.patching import Patches, Stock, find
 from ...tracing.graphs import storage_at
 from ...tracing.no_ops import copies_that_would_merge
+from ...tracing.versions import overwritten_inputs
 from .compiles import or_eager
-from .old_values import overwritten_inputs
 
 if TYPE_CHECKING:
     from torch.fx.passes.graph_transform_observer import GraphTransformObserver

@@ -20,8 +20,8 @@ from ...context import Context
 from ...support.patching import Patches, Stock
 from ...tracing.graphs import returned_storages, storage_at
 from ...tracing.no_ops import is_neutral
+from ...tracing.versions import overwritten_inputs
 from .compiles import or_eager
-from .old_values import overwritten_inputs
 
 
 def _at_risk(graph: Graph, constants: Container[Node]) -> list[Node]:

@@ -16,27 +16,12 @@ from torch.fx import Graph, GraphModule, Node
 from ...context import Context
 from ...support.patching import Patches, Stock, find
 from ...tracing.graphs import backward_nodes, storage_at
+from ...tracing.versions import overwritten_inputs
 from .compiles import or_eager
 
 _OLD_VALUE = "inductor_dedup_old_value"  # in a node's meta
 _PARTITIONERS = "torch._functorch.partitioners"
-_LAUNCH = find("torch._higher_order_ops.triton_kernel_wrap:triton_kernel_wrapper_functional")
 _MUST_SAVE = find("torch.utils.checkpoint:CheckpointPolicy.MUST_SAVE")
-
-
-def overwritten_inputs(graph: Graph) -> set[int | None]:
-    """The storages that a functional graph writes at its end, if it trains or launches a kernel.
-
-    Any other graph is left alone, so a host's passes keep their gains.
-    """
-
-    def calls(target: Any) -> list[Node]:
-        return list(graph.find_nodes(op="call_function", target=target))
-
-    writes = calls(torch.ops.aten.copy_.default)
-    if writes and (calls(_LAUNCH) or backward_nodes(graph)):
-        return {storage_at(write.args[0]) for write in writes} - {None}
-    return set()
 
 
 def _readers_of_old_values(graph: Graph) -> list[Node]:
