@@ -122,6 +122,39 @@ def test_what_is_read(read, device, installed):
     check(gradient_of, torch.compile(READS[read]), READS[read])
 
 
+DROPPED = {  # eager mode saves new memory, which Inductor's passes replace with their operand's
+    "a copy": torch.clone,
+    "a view of a copy": lambda t: t.clone().view(2, 4),
+    "a part of a copy": lambda t: t.clone()[2:6],
+    "a view of two casts": lambda t: t.double().float().view(2, 4),
+    "a product with one": lambda t: t * 1,
+    "a product with ones": lambda t: t * torch.ones_like(t),
+    "a view of a sum with zeros": lambda t: (t + t.new_zeros(8)).view(2, 4).t(),
+}
+REACHED = {
+    "an input": lambda state: state,
+    "a result": lambda state: state.cumsum(0),
+    "a written input": lambda state: state.copy_(state.cumsum(0)),
+}
+
+
+@pytest.mark.parametrize("reached", REACHED)
+@pytest.mark.parametrize("dropped", DROPPED)
+def test_eager_saves_what_an_op_that_changes_nothing_gives(dropped, reached, device, installed):
+    def program(x, state):
+        tensor = REACHED[reached](state)
+        factor = DROPPED[dropped](tensor)
+        return x[: factor.numel()].view(factor.shape) * factor, tensor
+
+    def gradient_of(function):
+        x = ramp(8, device).requires_grad_()
+        product, tensor = function(x, ramp(8, device))
+        tensor.data.add_(1)
+        return torch.autograd.grad(product.sum(), x)
+
+    check(gradient_of, torch.compile(program), program)
+
+
 def test_the_part_that_eager_saves_may_have_no_fixed_place(device, installed):
     def halves(x, state):
         first, second = state.chunk(2)

@@ -41,6 +41,8 @@ READS = [
     lambda a: a.view(2, 4).clone().view(8),
     lambda a: torch.cat([a]),
     lambda a: a * 1,
+    lambda a: a + a.new_zeros(8),
+    lambda a: a.cumsum(0),
     lambda a: a.sin(),
 ]
 
@@ -62,7 +64,8 @@ def program_of(rng):
             elif kind == "keep":
                 held.append(function(held[a]))
             else:
-                product = product * function(held[a])
+                shape = (2, 4) if b % 2 else (8,)
+                product = (product.view(shape) * function(held[a]).view(shape)).view(8)
         return product, held[2:]
 
     return program

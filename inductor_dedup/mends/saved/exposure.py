@@ -6,6 +6,7 @@ graph, and eager mode's backward pass would not read that memory. The program ma
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ...support.tensors import certainly, span
+from ...support.tensors import certainly, span, storage_if_any
 from ...tracing.graphs import backward_nodes, base_of, storage_at, tensor_at, viewed
 from .operands import Operands
 from .rewriting import Pair, asks_a_size
@@ -39,9 +40,8 @@ def _reachable(graph: Graph, results: int) -> list[Node]:
     return [node for node in nodes if isinstance(node, Node) and storage_at(node) is not None]
 
 
-def _memory(node: Node) -> _Memory:
-    base = base_of(node)
-    return storage_at(node), base.name if base.op == "placeholder" else None
+def _memory(tensor: torch.Tensor, base: Node) -> _Memory:
+    return storage_if_any(tensor), base.name if base.op == "placeholder" else None
 
 
 def _run_in_eagers_backward_pass(joint: Graph) -> set[Node]:
@@ -89,6 +89,8 @@ class EagerReads:
     """What eager mode's backward pass reads.
 
     This is asked before Inductor's passes, which drop copies: eager mode saves the copy.
+    They leave the fake tensors untrue. A dropped copy's views keep its storage, and the operand of
+    a dropped ``x * 1`` takes over that of the product.
     """
 
     def __init__(self, joint: GraphModule, results: int) -> None:
@@ -100,7 +102,17 @@ class EagerReads:
         self._tensors: dict[_Memory, list[torch.Tensor]] = defaultdict(list)
         for node in dict.fromkeys(each for each in read if isinstance(each, Node)):
             if storage_at(node) is not None:
-                self._tensors[_memory(node)].append(tensor_at(node))
+                self._tensors[_memory(tensor_at(node), base_of(node))].append(tensor_at(node))
+        self._traced = {node: tensor_at(node) for node in joint.graph.nodes}
+
+    @functools.cached_property
+    def _taken_over(self) -> dict[str, torch.Tensor | None]:
+        """By a node's name, the fake tensor that it had before a pass gave it another."""
+        traced = self._traced.items()
+        return {node.name: tensor for node, tensor in traced if tensor_at(node) is not tensor}
+
+    def _as_traced(self, node: Node) -> Any:
+        return self._taken_over.get(node.name, tensor_at(node))
 
     def exposures(self, pair: Pair) -> list[Exposure]:
         reachable = set(map(base_of, _reachable(pair.forward.graph, pair.results)))
@@ -112,12 +124,17 @@ class EagerReads:
         return list(filter(None, found))
 
     def _exposure(self, saved: Node, given: Node) -> Exposure | None:
+        base = base_of(saved)
+        memory = _memory(self._as_traced(base), base)
+        in_eager = self._tensors.get(memory, ())
+
         def is_eagers(view: Node) -> bool:
-            in_eager = self._tensors.get((storage_at(view), _memory(saved)[1]), ())
-            return any(_covers(each, tensor_at(view)) for each in in_eager)
+            tensor = self._as_traced(view)
+            is_of_a_copy = _memory(tensor, base) != memory
+            return not is_of_a_copy and any(_covers(each, tensor) for each in in_eager)
 
         views = {view: is_eagers(view) for view in _views(given, is_last=is_eagers)}
         if not any(_is_read(view) for view in views if not views[view]):
             return None
         eager_views = [view for view in views if views[view]]
-        return Exposure(given, eager_views, eager_reads_some=_memory(saved) in self._tensors)
+        return Exposure(given, eager_views, eager_reads_some=bool(in_eager))
