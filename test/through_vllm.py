@@ -6,6 +6,7 @@
 import pytest
 
 TUNES_EARLY = "vLLM tunes at compile time, on inputs of its own"
+SLICE_END = "vLLM takes a slice's end in compiled autograd's graph for the number of tokens"
 NOT_FOR_VLLM = {
     "test_the_first_tuning_resets_as_stocks_does": TUNES_EARLY,
     "test_a_part_of_an_input_is_written_where_it_lies": TUNES_EARLY,
@@ -13,6 +14,11 @@ NOT_FOR_VLLM = {
     "test_a_jagged_gradient_keeps_its_offsets": "vLLM takes no jagged size",
     "test_a_graph_that_is_split_for_ddp": "vLLM's backend fails under DDP's splitting",
     "test_the_tensor_itself_is_not_kept": "vLLM keeps its first inputs",
+    "test_the_pass_may_update_the_parameter[from the start-a view]": SLICE_END,
+    "test_the_pass_may_update_the_parameter[after other steps-a view]": SLICE_END,
+    "test_a_pass_that_overwrites_a_copy_is_not_served_to_a_retained_graph": (
+        "vLLM's backend refuses `retain_graph` for this graph"
+    ),
 }
 
 
