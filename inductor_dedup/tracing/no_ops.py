@@ -12,8 +12,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..support.tensors import certainly, same_layout, storage_if_any
-from .graphs import input_storages, nodes_of, returned_storages, tensor_at
-from .versions import counted_writes, new_values, overwritten_inputs, passing_values
+from .graphs import input_storages, nodes_of, returned_storages, storage_at, tensor_at
+from .versions import counted_writes, is_foreach, new_values, overwritten_inputs, passing_values
 
 _DROPS_NUMBERS = torch.__version__ >= "2.14.0.dev0"  # earlier releases drop only constant tensors
 _SUMS = ("add", "iadd", "radd", "sub", "isub", "subtract")
@@ -90,6 +90,7 @@ def copies_that_would_merge(graph: Graph) -> list[Node]:
 
     Inductor sees that for one copy. Before torch 2.16 it forgets those that it has dropped already.
     No release up to that sees it for an input's new value, which it then computes in that input.
+    The copy may be the result, or it may be what brings a result into that input.
     """
     copies = {node: storages for node in graph.nodes if (storages := _copied_storages(node))}
     written = new_values(graph) if copies else {}
@@ -99,11 +100,14 @@ def copies_that_would_merge(graph: Graph) -> list[Node]:
     taken = returned | input_storages(graph)
     seen_by_stock = frozenset(taken)
     taken |= written.keys()
+    ends = {storage: storage_at(write.args[1]) for storage, write in written.items()}
     origins: dict[int, int] = {}
     needed = []
     for node, (target, source) in copies.items():
         origin = origins.get(source, source)
-        if target not in returned:
+        if origin in returned and target == ends.get(origin):
+            needed.append(node)
+        elif target not in returned:
             origins[target] = origin
         elif origin not in taken:  # the first result may have that memory
             taken.add(origin)
@@ -119,5 +123,7 @@ def may_keep_a_written_value(graph: Graph) -> bool:
     if max(writes.values(), default=0) > 1 or passing_values(graph):
         return True
     written = overwritten_inputs(graph) | {storage for storage, count in writes.items() if count}
+    if written and any(map(is_foreach, graph.nodes)):
+        return True
     copies = map(_copied_storages, graph.nodes) if written else ()
-    return any(source in written for _, source in filter(None, copies))
+    return any(source in written or writes.get(target) for target, source in filter(None, copies))

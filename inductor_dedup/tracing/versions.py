@@ -14,6 +14,7 @@ from ..support.patching import find
 from .graphs import storage_at, tensor_at
 
 _IN_PLACE = find("torch._inductor.fx_passes.reinplace:inplaceable_ops")
+_LISTS_IN_PLACE = find("torch._inductor.fx_passes.reinplace:inplaceable_foreach_ops")
 _written_parameters = find("torch._higher_order_ops.auto_functionalize:get_mutable_args")
 
 
@@ -24,6 +25,8 @@ def _before_the_write(node: Node) -> object:
         is_write = node.target in _IN_PLACE or "scatter" in name
         return node.args[0] if is_write and node.op == "call_function" else None
     call, place = node.args
+    if call.target in _LISTS_IN_PLACE:
+        return call.args[0][place]
     kind = str(call.target)
     if kind.endswith("kernel_wrapper_functional"):
         return call.kwargs["kwargs"][place]
@@ -60,6 +63,35 @@ def passing_values(graph: Graph) -> dict[int | None, Node]:
     """Those that their input does not end with."""
     values = new_values(graph).items()
     return {storage: write for storage, write in values if storage != storage_at(write.args[1])}
+
+
+def is_foreach(node: Node) -> bool:
+    return getattr(node.target, "__name__", "").startswith("_foreach_")
+
+
+def _is_read_across(call: Node) -> bool:
+    """Whether ops before a foreach ``call`` lead from its first list to an op after it."""
+    derived = set(call.args[0])
+    nodes = list(derived)
+    for node in nodes:  # which grows
+        for user in node.users:
+            if user > call and user.op != "output" and node.op != "placeholder":
+                return True
+            if user < call and user not in derived and not is_foreach(user):
+                derived.add(user)
+                nodes.append(user)
+    return False
+
+
+def lists_written_too_soon(graph: Graph) -> set[Node]:
+    """The last writes to inputs that a foreach op would overwrite before a pending op reads them.
+
+    Inductor puts off a cheap op until its result is needed, which may be after that foreach op.
+    """
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    calls = (node for node in graph.nodes if node.target in _LISTS_IN_PLACE) if writes else ()
+    inputs = {each for call in calls if _is_read_across(call) for each in call.args[0]}
+    return {write for write in writes if write.args[0] in inputs}
 
 
 def counted_writes(graph: Graph) -> dict[int | None, int]:

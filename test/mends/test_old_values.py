@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from cases import ramp
 from overwrites import Times
-from support import restart
+from support import TORCH, restart
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
@@ -73,7 +73,13 @@ def put_a_slice(state):
     state[:2] = state[2:4].sum()
 
 
-TWICE = {"launch": launch, "custom op": hidden_launch, "index": put, "slice": put_a_slice}
+TWICE = {
+    "launch": launch,
+    "custom op": hidden_launch,
+    "index": put,
+    "slice": put_a_slice,
+    "foreach": lambda state: torch._foreach_add_([state], 1),
+}
 
 
 def after_stocks_run(run):
@@ -114,7 +120,48 @@ def test_a_copy_of_a_written_input_is_kept(write, kept, device):
     torch.testing.assert_close(got, results(program))
 
 
-CARRIED = {"itself": lambda t: t, "a copy": torch.clone, "a product with one": lambda t: t * 1}
+UPDATES = {  # which Inductor may compute in their operand's memory
+    "index": lambda t: t.index_copy(0, torch.arange(2, device=t.device), t[2:4].sin()),
+    "slice": lambda t: t.slice_scatter(t[2:4].sin(), 0, 0, 2),
+    "foreach": lambda t: torch._foreach_add([t], 1)[0],
+}
+STORES = {
+    "copy": lambda state, new: state.copy_(new),
+    "copy of a copy": lambda state, new: state.copy_(new.clone()),
+    "assignment": lambda state, new: state.__setitem__(slice(None), new),
+    "foreach": lambda state, new: torch._foreach_copy_([state], [new]),
+}
+
+
+@pytest.mark.parametrize("use", ["returned", "saved"])
+@pytest.mark.parametrize("store", STORES)
+@pytest.mark.parametrize("update", UPDATES)
+def test_a_value_that_is_stored_in_an_input_keeps_its_own_memory(update, store, use, device):
+    def step(x, state):
+        STORES[store](state, new := UPDATES[update](state))
+        return new if use == "returned" else x * new
+
+    def results(function):
+        x, state = ramp(8, device).requires_grad_(use == "saved"), ramp(8, device)
+        first, second = function(x, state), function(x, state)
+        gradient = torch.autograd.grad((first + second).sum(), x) if use == "saved" else ()
+        return first, second, state, gradient
+
+    def compiled():
+        return results(torch.compile(step))
+
+    if use == "saved":  # stock may raise an error for it
+        inductor_dedup.install(strict=True)
+    got = compiled() if use == "saved" else after_stocks_run(compiled)
+    torch.testing.assert_close(got, results(step))
+
+
+CARRIED = {
+    "itself": lambda t: t,
+    "a copy": torch.clone,
+    "a product with one": lambda t: t * 1,
+    "a sine": torch.sin,
+}
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -133,6 +180,27 @@ def test_another_input_gets_the_old_values(carried, write, trains, device):
 
     got = after_stocks_run(lambda: results(torch.compile(program)))
     torch.testing.assert_close(got, results(program))
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD])
+def test_an_optimizer_keeps_stocks_code(optimizer, device):
+    if optimizer is not torch.optim.SGD and device != "cuda" and TORCH >= (2, 12):
+        pytest.skip("the stand-in lacks `libdevice.mul_rn`")
+
+    def launches():
+        weights = [ramp(size, device).requires_grad_() for size in (8, 12)]
+        for weight in weights:
+            weight.grad = weight.detach().cos()
+        with testing.record() as seen:
+            torch.compile(optimizer(weights, weight_decay=0.1, foreach=True).step)()
+        return [re.findall(r"(\w+)\.run\((.*)\)", code) for code in seen.modules], weights
+
+    stocks, wanted = launches()
+    restart()
+    inductor_dedup.install(strict=True)
+    ours, weights = launches()
+    assert ours == stocks != []
+    torch.testing.assert_close(weights, wanted)
 
 
 def test_two_inputs_are_swapped(device):

@@ -125,3 +125,22 @@ def test_a_graph_that_stock_gets_right_is_served_from_stocks_cache(function, dev
     counters.clear()
     torch.compile(function)(ramp(8, device))
     assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
+TWINS = {
+    "a list": lambda t: torch._foreach_add([t], 1)[0],
+    "a view of a copy": lambda t: t.cumsum(0).clone().view(2, 4),
+}
+
+
+@pytest.mark.parametrize("twin", TWINS)
+def test_two_results_of_a_training_graph_are_computed_alike(twin, device, installed):
+    def program(x, state):
+        return x.sin(), TWINS[twin](state), TWINS[twin](state)
+
+    def results(function):
+        _, first, second = function(ramp(8, device).requires_grad_(), ramp(8, device))
+        first.add_(1)
+        return first, second
+
+    torch.testing.assert_close(results(torch.compile(program)), results(program))

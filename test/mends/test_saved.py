@@ -155,6 +155,32 @@ def test_eager_saves_what_an_op_that_changes_nothing_gives(dropped, reached, dev
     check(gradient_of, torch.compile(program), program)
 
 
+@pytest.mark.parametrize("dropped", DROPPED)
+def test_the_program_gets_what_such_an_op_gives_of_a_saved_tensor(dropped, device, installed):
+    def program(x):
+        hidden = x.cumsum(0)
+        return hidden.sin(), DROPPED[dropped](hidden.detach())
+
+    def gradient_of(function):
+        result, snapshot = function(x := ramp(8, device).requires_grad_())
+        snapshot.add_(1)
+        return torch.autograd.grad(result.sum(), x)
+
+    check(gradient_of, torch.compile(program), program)
+
+
+def test_a_result_is_computed_like_a_saved_tensor(device, installed):
+    def program(x):
+        return x.max(1).values, x.max(1).indices
+
+    def gradient_of(function):
+        values, indices = function(x := ramp(8, device).view(2, 4).requires_grad_())
+        indices.data.zero_()
+        return torch.autograd.grad(values.sum(), x)
+
+    check(gradient_of, torch.compile(program), program)
+
+
 def test_the_part_that_eager_saves_may_have_no_fixed_place(device, installed):
     def halves(x, state):
         first, second = state.chunk(2)

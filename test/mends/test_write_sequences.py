@@ -33,7 +33,9 @@ WRITES = [
     lambda a, b: a.index_add_(0, first_two(a), 2 * b[:2]),
     lambda a, b: a[:2].copy_(2 * b[2:4]),
     lambda a, b: a.copy_(b.clone()),
+    lambda a, b: a.copy_(b),
     lambda a, b: a.add_(1),
+    lambda a, b: torch._foreach_add_([a], 1),
 ]
 READS = [
     lambda a: a.clone(),
@@ -44,6 +46,9 @@ READS = [
     lambda a: a + a.new_zeros(8),
     lambda a: a.cumsum(0),
     lambda a: a.sin(),
+    lambda a: a.index_copy(0, first_two(a), a[2:4].sin()),
+    lambda a: a.slice_scatter(a[2:4].sin(), 0, 0, 2),
+    lambda a: torch._foreach_add([a], 1)[0],
 ]
 
 

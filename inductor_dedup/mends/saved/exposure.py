@@ -1,13 +1,14 @@
 """Finds the *exposed* tensors among those that a graph saves for its backward pass.
 
 A saved tensor is exposed if the program can reach its memory, through an input or a result of the
-graph, and eager mode's backward pass would not read that memory. The program may overwrite it.
+graph, and eager mode's backward pass would not read what it reaches. The program may overwrite it.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -38,6 +39,12 @@ def _reachable(graph: Graph, results: int) -> list[Node]:
     writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     nodes += [write.args[1] for write in writes]  # which Inductor computes in place
     return [node for node in nodes if isinstance(node, Node) and storage_at(node) is not None]
+
+
+def _owner(node: Node) -> object:
+    """Equal for nodes in one memory. Two may pick one result of a call that stands for two."""
+    base = base_of(node)
+    return base.args if base.target is operator.getitem else base
 
 
 def _memory(tensor: torch.Tensor, base: Node) -> _Memory:
@@ -86,11 +93,12 @@ def _is_read(view: Node) -> bool:
 
 
 class EagerReads:
-    """What eager mode's backward pass reads.
+    """What eager mode's backward pass reads, of the memory that its program can reach.
 
-    This is asked before Inductor's passes, which drop copies: eager mode saves the copy.
-    They leave the fake tensors untrue. A dropped copy's views keep its storage, and the operand of
-    a dropped ``x * 1`` takes over that of the product.
+    This is asked before Inductor's passes drop copies, since eager mode may save a copy and hand
+    out the source, or the other way round.
+    They also leave the fake tensors untrue. A dropped copy's views keep its storage.
+    The operand of a dropped ``x * 1`` takes over that of the product.
     """
 
     def __init__(self, joint: GraphModule, results: int) -> None:
@@ -100,8 +108,9 @@ class EagerReads:
         for node in _run_in_eagers_backward_pass(joint.graph):
             read += () if asks_a_size(node) else operands.read_in_eager(node)
         self._tensors: dict[_Memory, list[torch.Tensor]] = defaultdict(list)
+        in_reach = set(map(storage_at, _reachable(joint.graph, results)))
         for node in dict.fromkeys(each for each in read if isinstance(each, Node)):
-            if storage_at(node) is not None:
+            if storage_at(node) in in_reach:
                 self._tensors[_memory(tensor_at(node), base_of(node))].append(tensor_at(node))
         self._traced = {node: tensor_at(node) for node in joint.graph.nodes}
 
@@ -115,11 +124,11 @@ class EagerReads:
         return self._taken_over.get(node.name, tensor_at(node))
 
     def exposures(self, pair: Pair) -> list[Exposure]:
-        reachable = set(map(base_of, _reachable(pair.forward.graph, pair.results)))
+        reachable = set(map(_owner, _reachable(pair.forward.graph, pair.results)))
         found = (
             self._exposure(saved, given)
             for given, saved in pair.saved.items()
-            if storage_at(saved) is not None and base_of(saved) in reachable
+            if storage_at(saved) is not None and _owner(saved) in reachable
         )
         return list(filter(None, found))
 

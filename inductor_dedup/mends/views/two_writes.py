@@ -3,6 +3,8 @@
 In ``bump(state); y = state.sin() * x; bump(state)``, the graph saves the first new value.
 Inductor computes that in ``state``, and then overwrites it with the second.
 Torch 2.16 sees this for its own ops. No release up to that sees it for a kernel or a custom op.
+
+The same holds back a foreach op, where Inductor would read an input's old values after it.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ...tracing.graphs import returned_storages, storage_at
-from ...tracing.versions import passing_values
+from ...tracing.versions import lists_written_too_soon, passing_values
 from .compiles import or_eager
 
 
@@ -32,7 +34,7 @@ def reading_such_inputs_last(graph: Graph) -> Iterator[None]:
     """Around Inductor's pass. It writes no input in place whose old values are read later."""
     reads = []
     with or_eager():
-        for write in _writes_that_come_too_soon(graph):
+        for write in _writes_that_come_too_soon(graph) | lists_written_too_soon(graph):
             with graph.inserting_before(write):
                 reads.append(graph.call_function(torch.ops.aten.clone.default, write.args[:1]))
     try:
