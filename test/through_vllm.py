@@ -14,6 +14,7 @@ NOT_FOR_VLLM = {
     "test_a_jagged_gradient_keeps_its_offsets": "vLLM takes no jagged size",
     "test_a_graph_that_is_split_for_ddp": "vLLM's backend fails under DDP's splitting",
     "test_the_tensor_itself_is_not_kept": "vLLM keeps its first inputs",
+    "test_an_optimizer_keeps_stocks_code[SGD]": "vLLM's backend takes no optimizer's graph",
     "test_the_pass_may_update_the_parameter[from the start-a view]": SLICE_END,
     "test_the_pass_may_update_the_parameter[after other steps-a view]": SLICE_END,
     "test_a_pass_that_overwrites_a_copy_is_not_served_to_a_retained_graph": (
