@@ -115,6 +115,11 @@ def input_storages(graph: Graph) -> set[int | None]:
     return set(map(storage_at, graph.find_nodes(op="placeholder"))) - {None}
 
 
+def input_writes(graph: Graph) -> list[Node]:
+    """The ``copy_(input, new_value)`` calls with which a functional graph ends."""
+    return list(graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default))
+
+
 def returned_storages(graph: Graph) -> set[int | None]:
     return set(map(storage_at, graph.output_node().all_input_nodes)) - {None}
 

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import operator
 
-import torch
 from torch.fx import Graph, Node
 
 from ..support.patching import find
-from .graphs import storage_at, tensor_at
+from .graphs import input_writes, storage_at, tensor_at
 
 _IN_PLACE = find("torch._inductor.fx_passes.reinplace:inplaceable_ops")
 _LISTS_IN_PLACE = find("torch._inductor.fx_passes.reinplace:inplaceable_foreach_ops")
@@ -42,13 +41,13 @@ def _before_the_write(node: Node) -> object:
 
 def overwritten_inputs(graph: Graph) -> set[int | None]:
     """The storages that a functional graph writes at its end."""
-    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    writes = input_writes(graph)
     return {storage_at(write.args[0]) for write in writes} - {None}
 
 
 def new_values(graph: Graph) -> dict[int | None, Node]:
     """By the storage of each such value in a functional graph, the last write to its input."""
-    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    writes = input_writes(graph)
     last = {write.args[0]: write for write in writes if write.args[0].op == "placeholder"}
     found: dict[int | None, Node] = {}
     for node in graph.nodes if last else ():
@@ -88,7 +87,7 @@ def lists_written_too_soon(graph: Graph) -> set[Node]:
 
     Inductor puts off a cheap op until its result is needed, which may be after that foreach op.
     """
-    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    writes = input_writes(graph)
     calls = (node for node in graph.nodes if node.target in _LISTS_IN_PLACE) if writes else ()
     inputs = {each for call in calls if _is_read_across(call) for each in call.args[0]}
     return {write for write in writes if write.args[0] in inputs}

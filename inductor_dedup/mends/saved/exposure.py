@@ -17,7 +17,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ...support.tensors import certainly, span, storage_if_any
-from ...tracing.graphs import backward_nodes, base_of, storage_at, tensor_at, viewed
+from ...tracing.graphs import backward_nodes, base_of, input_writes, storage_at, tensor_at, viewed
 from .operands import Operands
 from .rewriting import Pair, asks_a_size
 
@@ -36,7 +36,7 @@ class Exposure(NamedTuple):
 def _reachable(graph: Graph, results: int) -> list[Node]:
     """The nodes whose memory the program may hold, once the forward pass has run."""
     nodes = [*graph.find_nodes(op="placeholder"), *graph.output_node().args[0][:results]]
-    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    writes = input_writes(graph)
     nodes += [write.args[1] for write in writes]  # which Inductor computes in place
     return [node for node in nodes if isinstance(node, Node) and storage_at(node) is not None]
 

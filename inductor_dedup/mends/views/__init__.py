@@ -9,7 +9,7 @@ lowers what was rewritten, ``dead_code`` keeps it there, and ``frames`` has late
 ``donations`` and ``old_values`` keep the backward pass out of a written input.
 ``two_writes`` keeps an input's last write from overwriting a value that is still needed.
 ``no_ops`` keeps ``x * 1`` a copy, and ``early_reads`` keeps reads ahead of a custom op's write.
-``twins`` keeps two equal results apart.
+``equal_results`` keeps two equal results apart.
 What none of them can make right goes to ``eager``.
 """
 
@@ -27,13 +27,13 @@ from . import (
     dead_code,
     eager,
     early_reads,
+    equal_results,
     frames,
     inputs,
     launches,
     no_ops,
     old_values,
     roots,
-    twins,
 )
 
 
@@ -44,7 +44,7 @@ def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextMa
     bases.write_through_bases(context, patches)
     no_ops.keep_as_copies(context, patches)
     copies.keep_copies(context, patches)
-    twins.keep_apart(context, patches)
+    equal_results.keep_apart(context, patches)
     old_values.never_compute_again(context, patches)
     early_reads.compute_first(context, patches)
     launches.decompose(context, patches)

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch.fx import GraphModule, Node
 
 from ...support.tensors import storage_if_any
+from ...tracing.graphs import input_writes
 from . import compiles
 
 
@@ -24,7 +24,7 @@ def without_written_inputs(donated: list[int], forward: GraphModule, metadata: A
     if not (graph := compiles.graph.get()) or not graph.kernels:
         return donated
     with compiles.or_eager():
-        writes = forward.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        writes = input_writes(forward.graph)
         new_values = {_storage(write.args[1]) for write in writes} - {None}
         saved = forward.graph.output_node().args[0][metadata.tensors_saved_for_backwards_slice]
         first = metadata.num_symints_saved_for_bw  # the backward graph takes those before

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
-from ...tracing.graphs import returned_storages, storage_at
+from ...tracing.graphs import input_writes, returned_storages, storage_at
 from ...tracing.versions import lists_written_too_soon, passing_values
 from .compiles import or_eager
 
@@ -24,7 +24,7 @@ def _writes_that_come_too_soon(graph: Graph) -> set[Node]:
     """A value must last if it is returned, or is what another input ends with."""
     if not (values := passing_values(graph)):
         return set()
-    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    writes = input_writes(graph)
     lasting = returned_storages(graph) | {storage_at(write.args[1]) for write in writes}
     return {values[storage] for storage in lasting & values.keys()}
 
