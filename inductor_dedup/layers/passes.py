@@ -13,8 +13,8 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ..support.patching import Patches, Stock
+from ..tracing.graphs import IS_PIECE
 
-IS_ROUTINE = "inductor_dedup_routine"  # in a subgraph's `meta`
 _FINAL_NODES = "_inductor_dedup_nodes"
 
 
@@ -30,7 +30,7 @@ def _no_donated_inputs() -> Iterator[None]:
 
 
 def _post_grad(original: Stock, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    if not gm.meta.get(IS_ROUTINE):
+    if IS_PIECE not in gm.meta:
         return original(gm, *args, **kwargs)
     with _no_donated_inputs():
         result = original(gm, *args, **kwargs)

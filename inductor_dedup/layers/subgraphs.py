@@ -8,8 +8,14 @@ from collections.abc import Container
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ..tracing.graphs import EAGER_OPERANDS, HAS_COPIES, IS_COPY, IS_EXPOSED, eager_operands
-from . import passes
+from ..tracing.graphs import (
+    EAGER_OPERANDS,
+    HAS_COPIES,
+    IS_COPY,
+    IS_EXPOSED,
+    IS_PIECE,
+    eager_operands,
+)
 from .routines import ROUTINES, Routine, routine_op
 
 _PREFIX = "repeated_layer_"
@@ -62,7 +68,7 @@ def copy_of(gm: GraphModule) -> GraphModule:
 
 def _subgraph_for(routine: Routine) -> GraphModule:
     subgraph = copy_of(routine.module)
-    subgraph.meta[passes.IS_ROUTINE] = True
+    subgraph.meta[IS_PIECE] = True
     # Inductor keeps the strides of these outputs, and the caller was traced for them.
     every_output = list(range(len(routine.outputs)))
     subgraph.graph.output_node().meta["user_visible_output_idxs"] = every_output

@@ -23,8 +23,13 @@ SIDE_TABLE = find(f"{_HOPS}:kernel_side_table")
 _registered_for = find("torch._library.simple_registry:singleton.find")
 _TRITON_OPS = find("torch._library.triton:triton_ops_to_kernels")
 
+REGION = torch.ops.higher_order.invoke_subgraph
+"""The op that calls a ``nested_compile_region``."""
+CONTROL_FLOW = ("cond", "switch", "while_loop", "scan", "map_impl")
+"""By name, the ops that call a branch or the body of a loop."""
+
 IS_PIECE = "inductor_dedup_is_piece"
-"""In the meta of a repeated layer's joint graph, which only another graph calls."""
+"""In the meta of a repeated layer's graph, which only another graph calls."""
 IS_EXPOSED = "inductor_dedup_is_exposed"
 """In the meta of a backward subgraph's input: eager mode's backward pass would not read it."""
 IS_COPY = "inductor_dedup_is_copy"
@@ -43,8 +48,16 @@ def eager_operands(operands: Iterable[Any], inputs: Iterable[Node]) -> list[Node
 
 def region_calls(graph: Graph, which: Literal["fw", "bw"]) -> list[Node]:
     """The calls of the forward or the backward graph of each ``nested_compile_region``."""
-    calls = graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+    calls = graph.find_nodes(op="call_function", target=REGION)
     return [call for call in calls if str(call.args[1]).startswith(f"partitioned_{which}")]
+
+
+def calls_subgraphs(gm: GraphModule | None) -> bool:
+    """Whether a graph has a region, a branch or a loop."""
+    calls = (node for node in nodes_of(gm) if node.op == "call_function")
+    ops = (each for node in calls for each in (node.target, *node.args[:2]))  # one may wrap another
+    names = (str(op) for op in ops if isinstance(op, torch._ops.HigherOrderOperator))
+    return any(name.startswith((str(REGION), *CONTROL_FLOW)) for name in names)
 
 
 def subgraph_at(attribute: Node) -> Graph:
@@ -94,6 +107,21 @@ def base_of(node: Node) -> Node:
     while source := viewed(node):
         node = source
     return node
+
+
+def owner_of(node: Node) -> object:
+    """Equal for nodes in one memory. Two may pick one result of a call that stands for two."""
+    base = base_of(node)
+    return base.args if base.target is operator.getitem else base
+
+
+def views_of(node: Node, is_last: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
+    """A tensor, its views, and theirs. Each comes after what it is a view of."""
+    views = [node]
+    for view in views:  # which grows
+        yield view
+        if not is_last(view):
+            views += (each for each in view.users if viewed(each) is view)
 
 
 def backward_nodes(joint: Graph) -> set[Node]:

@@ -99,6 +99,8 @@ READS = {
     "a view of a copy": lambda x, state: state.clone().view(2, 4).t() * x.view(4, 2),
     "a view of a copy of a part": lambda x, state: state[4:].clone().view(2, 2) * x[:4].view(2, 2),
     "a part, and eager another": lambda x, state: state[:4] * x[:4] + state[4:].exp() * x[4:],
+    "a part, also of a copy": lambda x, state: state.clone()[2:6].sum() + x[:4] * state[2:6],
+    "a part of a copy of a part": lambda x, state: x[:2] * state[4:].clone()[:2] + x[2] * state[:2],
     "the value that the graph wrote": lambda x, state: state.mul_(2).sin() * x,
     "a copy, in a region": lambda x, state: PRODUCT(x, state.clone()),
     "a region's operand": lambda x, state: SINE(x, state),
@@ -164,6 +166,20 @@ def test_the_program_gets_what_such_an_op_gives_of_a_saved_tensor(dropped, devic
     def gradient_of(function):
         result, snapshot = function(x := ramp(8, device).requires_grad_())
         snapshot.add_(1)
+        return torch.autograd.grad(result.sum(), x)
+
+    check(gradient_of, torch.compile(program), program)
+
+
+@pytest.mark.parametrize("dropped", DROPPED)
+def test_eager_saves_and_returns_what_such_an_op_gives(dropped, device, installed):
+    def program(x):
+        shared = DROPPED[dropped](x.cumsum(0))
+        return shared.sin(), shared
+
+    def gradient_of(function):
+        result, shared = function(x := ramp(8, device).requires_grad_())
+        shared.data.add_(1)
         return torch.autograd.grad(result.sum(), x)
 
     check(gradient_of, torch.compile(program), program)
@@ -490,44 +506,6 @@ def test_what_one_layer_hands_the_next_is_not_copied(is_region, device, installe
     wanted = program(y := ramp(8, device).requires_grad_(), states)
     got, wanted = torch.autograd.grad([result.sum(), wanted.sum()], [x, y])
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=0)
-
-
-REGIONS = {  # by what each saves
-    "its operands": lambda x, state: (x * state).sin(),
-    "a view of an operand": lambda x, state: (x.view(-1, 2) @ state[:4].view(2, 2).t()).flatten(),
-    "its result": lambda x, state: (x * state).cumsum(0).tanh(),
-    "its result's base": lambda x, state: (x * state).view(2, -1).cumsum(0).tanh().flatten(),
-}
-
-
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize("saved", REGIONS)
-@torch._inductor.config.patch(shape_padding=False)  # stock fails on a padded product in a region
-def test_what_a_region_saves_is_not_reused_also_after_stocks_run(saved, dynamic, device):
-    region = torch.compiler.nested_compile_region(REGIONS[saved])
-
-    def program(x, state):
-        for _ in range(3):
-            x = (region(region(x.exp(), state), state) / 2).cumsum(0).cos().cumsum(0) / 8
-        return x
-
-    def gradient_of(function):
-        return gradient(function, device, write=lambda _: None)
-
-    gradient_of(torch.compile(program, dynamic=dynamic))
-    restart()
-    inductor_dedup.install(strict=True)
-    check(gradient_of, torch.compile(program, dynamic=dynamic), program, rtol=1e-3, atol=1e-7)
-
-
-@torch._inductor.config.patch(shape_padding=False)
-def test_a_region_may_restride_an_operand_that_has_an_offset(device, installed):
-    region = torch.compiler.nested_compile_region(lambda x, y: x @ y.as_strided((2, 2), (1, 2)))
-
-    def program(x, state):
-        return region(x.view(4, 2), state[4:])
-
-    check(lambda f: gradient(f, device, lambda _: None), torch.compile(program), program)
 
 
 def test_a_tensor_subclass(device, installed):

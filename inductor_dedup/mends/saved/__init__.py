@@ -9,7 +9,8 @@ Once torch has partitioned a graph, ``exposure`` finds such saved tensors.
 ``choice`` picks what to save in their place, and ``rewriting`` has the forward graph copy that.
 A copy has no history, so ``double_backward`` keeps the error that torch would raise.
 ``cpu_scalars`` keeps a copy on the device of its source.
-``donations`` and ``regions`` keep Inductor from reusing memory that a saved tensor still has.
+``donations`` keeps Inductor from reusing memory that a saved tensor still has.
+``regions`` has a graph save its own tensors for a region, and so shows them to all of the above.
 """
 
 from __future__ import annotations
@@ -55,16 +56,13 @@ def attach(context: Context, patches: Patches) -> None:
         reads = histories = None
         with context.faults.catching("saved"):
             if context.enabled():
-                regions.save_operands_in_the_caller(joint.graph)
+                regions.take_views_in_the_caller(joint.graph)
                 histories = None if is_subgraph else double_backward.Histories(joint.graph)
                 reads = EagerReads(joint, num_fwd_outputs)
         forward, backward = original(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
         if reads is not None:
             with context.faults.catching("saved"):
                 pair = Pair(forward, backward, num_fwd_outputs)
-                if _IS_REGION in joint.meta:
-                    regions.copy_what_callers_cannot_save(pair)
-                    pair = Pair(forward, backward, num_fwd_outputs)
                 no_longer_saved = _replace_exposed(pair, reads, is_subgraph=is_subgraph)
                 if histories and no_longer_saved:
                     histories.note_loss(forward.graph, no_longer_saved)

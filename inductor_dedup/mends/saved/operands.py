@@ -1,4 +1,4 @@
-"""Tells what eager mode would read, of the operands of a layer, a region, a branch or a loop."""
+"""Tells what eager mode's backward pass would read, also in layers, regions, branches and loops."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from ...support.tensors import certainly, span
 from ...tracing.graphs import (
+    CONTROL_FLOW,
     EAGER_OPERANDS,
+    REGION,
+    backward_nodes,
     base_of,
     eager_operands,
     storage_at,
@@ -20,11 +22,9 @@ from ...tracing.graphs import (
     tensor_at,
     viewed,
 )
+from .checkpoints import Checkpoints
 from .choice import reads_only_elements
 from .rewriting import asks_a_size
-
-_REGION = torch.ops.higher_order.invoke_subgraph  # a call of a `nested_compile_region`
-_CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")  # their backward pass repeats them
 
 
 def computed_from(graph: Graph, sources: Iterable[Node]) -> set[Node]:
@@ -36,19 +36,48 @@ def computed_from(graph: Graph, sources: Iterable[Node]) -> set[Node]:
     return found
 
 
+def _run_in_eagers_backward_pass(joint: Graph) -> set[Node]:
+    """A Function's ``backward`` may begin with ops that have no tag, and use no gradient.
+
+    From torch 2.10 every op of the forward pass has one, until Inductor's passes replace some.
+    """
+    nodes = list(joint.nodes)
+    tagged = [i for i, node in enumerate(nodes) if node.meta.get("partitioner_tag") == "is_forward"]
+    later = nodes[tagged[-1] :] if tagged else []
+    calls = (node for node in later if node.op == "call_function")
+    untagged = {node for node in calls if not node.meta.get("partitioner_tag")}
+    return backward_nodes(joint) | untagged
+
+
 class Operands:
-    """Tells which operands of a node in a joint graph eager mode's backward pass would read."""
+    """Tells which operands of the nodes in a joint graph eager mode would read."""
 
-    def __init__(self, joint: GraphModule) -> None:
-        self._graph = joint.graph
+    def __init__(self, joint: Graph) -> None:
+        self._graph = joint
 
-    def read_in_eager(self, node: Node) -> Iterable[Node]:
-        if node.target is _REGION:
+    def of_backward_pass(self) -> list[Node]:
+        backward = _run_in_eagers_backward_pass(self._graph)
+        checkpoints = Checkpoints(self._graph, backward)
+        read: list[Node] = []
+        recomputed: list[Node] = []
+        for node in (each for each in backward if not asks_a_size(each)):
+            again = {each for each in node.all_input_nodes if checkpoints.recomputes(each, node)}
+            in_eager = self._of_call(node)  # to which a checkpoint adds what a region recomputes
+            read += set(node.all_input_nodes if checkpoints.has(node) else in_eager) - again
+            recomputed += again
+        return [*read, *checkpoints.sources(recomputed)]
+
+    def _of_call(self, node: Node) -> Iterable[Node]:
+        if node.target is REGION:
             region, name, *operands = node.args
-            if not name.startswith("partitioned_"):  # torch leaves that out within another region
-                return self._of_repeating(node, operands, _reads_a_tensor)
-            return eager_operands(operands, subgraph_at(region).find_nodes(op="placeholder"))
-        if str(node.target) in _CONTROL_FLOW:
+            inputs = subgraph_at(region).find_nodes(op="placeholder")
+            if name.startswith("partitioned_"):
+                return eager_operands(operands, inputs)
+            # Within another region torch leaves it a joint graph.
+            read = set(map(base_of, Operands(subgraph_at(region)).of_backward_pass()))
+            in_eager = (each for each, given in zip(operands, inputs, strict=True) if given in read)
+            return [*in_eager, *self._of_repeating(node, operands, _reads_a_tensor)]
+        if str(node.target) in CONTROL_FLOW:  # whose backward pass repeats it
             # Uncompiled, it saves every operand. So no large one is copied for a small value.
             operands = tree_leaves([each for each in node.args if isinstance(each, (list, tuple))])
             return self._of_repeating(node, operands, _is_as_large)

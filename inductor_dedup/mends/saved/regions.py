@@ -1,31 +1,48 @@
-"""Keeps a ``nested_compile_region`` from handing out memory that another tensor has.
+"""Has a graph save its own tensors, where a ``nested_compile_region`` saves an operand or a result.
 
-A region returns what it saves, and that may be its operand or its result. Inductor takes each for
-new memory. So it may reuse one for something else while the backward pass still needs the other.
+A region returns what it saves, and its caller takes each output for new memory. One that is not
+would have to be copied, though eager mode saves the tensor itself. So the caller takes each memory
+from one place, and makes the views of it.
 """
 
 from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from ...support.patching import find
-from ...tracing.graphs import base_of, inputs_first, region_calls, storage_at, subgraph_at, viewed
+from ...tracing.graphs import (
+    base_of,
+    inputs_first,
+    region_calls,
+    storage_at,
+    subgraph_at,
+    tensor_at,
+    viewed,
+    views_of,
+)
 from .choice import reads_only_elements
-from .rewriting import Pair, is_a_size
+from .rewriting import is_a_size
 
 _python_dispatcher = find("torch._dispatch.python:enable_python_dispatcher")
 _current_fake_mode = find("torch._guards:detect_fake_mode")
+_sizes_from_data = find("torch.fx.experimental.symbolic_shapes:free_unbacked_symbols")
 
 
-def _steps_from_inputs(wanted: Node) -> list[Node] | None:
-    """The views and sizes that lead from a graph's inputs to ``wanted``, if nothing else does."""
+def _steps_to(wanted: Node) -> list[Node] | None:
+    """The views and sizes that lead to ``wanted`` from its base and the inputs, if they suffice."""
     steps: dict[Node, None] = {}
+    base = base_of(wanted)
     for node in inputs_first(wanted, steps, is_leaf=lambda each: not _is_step(each)):
-        if not (_is_step(node) or node.op == "placeholder"):
+        if not (_is_step(node) or node.op == "placeholder" or node is base):
             return None
         steps[node] = None
-    return list(steps)
+    return list(filter(_is_step, steps))
 
 
 def _is_step(node: Node) -> bool:
@@ -33,42 +50,95 @@ def _is_step(node: Node) -> bool:
     return is_a_size(node) or bool(viewed(node) and reads_only_elements(node))
 
 
-def copy_what_callers_cannot_save(region: Pair) -> None:
-    """Have a region save a copy of a result, and of an input's view that its caller cannot take."""
-    results = region.forward.graph.output_node().args[0][: region.results]
-    taken = {base_of(each) for each in results if isinstance(each, Node)}
-    shared = [
-        given
-        for given, saved in region.saved.items()
-        if storage_at(saved) is not None
-        and (base_of(saved) in taken or base_of(saved).op == "placeholder")
-        and _steps_from_inputs(saved) is None
-    ]
-    if shared:
-        region.save_copies({given: list(given.users) for given in shared}, instead_of=shared)
+def _shared_memory(region: Graph) -> dict[Node, list[Node]]:
+    """By their base, the outputs that are in an input's memory or in another output's."""
+    by_base = defaultdict(list)
+    for output in region.output_node().args[0]:
+        if output is not None and storage_at(output) is not None:
+            by_base[base_of(output)].append(output)
+    return {base: of for base, of in by_base.items() if base.op == "placeholder" or len(of) > 1}
 
 
-def save_operands_in_the_caller(joint: Graph) -> None:
-    """Where a region returns its operand, or a view of that, use the caller's own instead."""
+def _can_be_made_outside(pick: Node, inner: Node) -> bool:
+    """A size that depends on data has another symbol in each call."""
+    base = base_of(inner)
+    has_sizes = base is inner or base.op == "placeholder" or not _sizes_from_data(tensor_at(base))
+    later_views = list(views_of(pick))[1:] if viewed(inner) else ()
+    return has_sizes and _steps_to(inner) is not None and all(map(_is_step, later_views))
+
+
+def take_views_in_the_caller(joint: Graph) -> None:
+    """Where a region's outputs share memory, with an operand or each other, use just one base."""
+    calls = defaultdict(list)
     for call in region_calls(joint, "fw"):
-        region = subgraph_at(call.args[0])
-        outside = dict(zip(region.find_nodes(op="placeholder"), call.args[2:], strict=False))
-        for result in list(call.users):
-            inner = region.output_node().args[0][result.args[1]]
-            if inner is None or storage_at(inner) is None:
-                continue
-            if steps := _steps_from_inputs(inner):
-                for step in (each for each in steps if each not in outside):
-                    outside[step] = _repeat(step, outside, before=call)
-                result.replace_all_uses_with(outside[inner])
-                joint.erase_node(result)
+        calls[subgraph_at(call.args[0])].append(call)
+    for region, of_region in calls.items():
+        if shared := _shared_memory(region):
+            for call in of_region:
+                _take_views(call, region, shared)
+            _drop_unused(region, of_region, {each for group in shared.values() for each in group})
 
 
-def _repeat(step: Node, outside: dict[Node, Node], before: Node) -> Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.node_copy(step, outside.__getitem__)
+def _take_views(call: Node, region: Graph, shared: Container[Node]) -> None:
+    outside = dict(zip(region.find_nodes(op="placeholder"), call.args[2:], strict=False))
+    for pick in sorted(call.users):
+        inner = region.output_node().args[0][pick.args[1]]
+        if inner and (base := base_of(inner)) in shared and _can_be_made_outside(pick, inner):
+            if base not in outside:
+                outside[base] = _pick_anew(call, base)
+            _replace(pick, inner, outside)
+
+
+def _drop_unused(region: Graph, calls: list[Node], outputs: Container[Node]) -> None:
+    """Or the ``views`` stage would copy them for nothing."""
+    picked = {pick.args[1] for call in calls for pick in call.users}
+    output = region.output_node()
+    unused = [i for i, each in enumerate(output.args[0]) if each in outputs and i not in picked]
+
+    def without_them(values: Iterable[object]) -> tuple[object, ...]:
+        return tuple(None if i in unused else each for i, each in enumerate(values))
+
+    output.args = (without_them(output.args[0]),)
+    region.owning_module.recompile()
+    for call in calls:
+        added = (each and tensor_at(each) for each in output.args[0][len(call.meta["val"]) :])
+        call.meta["val"] = without_them([*call.meta["val"], *added])
+
+
+def _pick_anew(call: Node, base: Node) -> Node:
+    """A node with memory of its own for this value of a region, which then returns it."""
+    output = base.graph.output_node()
+    if base not in output.args[0]:
+        output.args = ((*output.args[0], base),)
+    index = output.args[0].index(base)
+    value = next((tensor_at(each) for each in call.users if each.args[1] == index), tensor_at(base))
+    with call.graph.inserting_after(call):
+        node = call.graph.call_function(operator.getitem, (call, index))
+    with _current_fake_mode():  # all calls have the same fake tensors for what they save
+        node.meta = _like(call) | {"val": value.new_empty_strided(value.shape, value.stride())}
+    return node
+
+
+def _like(call: Node) -> dict[str, Any]:
+    """What tells the partitioner that a node belongs with this call."""
+    names = ("partitioner_tag", "recompute", "ac_graph_id", "source_fn_stack", "seq_nr")
+    return {name: call.meta[name] for name in names if name in call.meta}
+
+
+def _replace(pick: Node, inner: Node, outside: dict[Node, Node]) -> None:
+    call, graph = pick.args[0], pick.graph
+    for step in (each for each in _steps_to(inner) or () if each not in outside):
+        with graph.inserting_after(max([call, *map(outside.__getitem__, step.all_input_nodes)])):
+            node = outside[step] = graph.node_copy(step, outside.__getitem__)
+        node.meta = _like(call) | {"val": _value_of(node)}
+    later_views = list(views_of(pick))[1:]
+    pick.replace_all_uses_with(outside[inner])
+    graph.erase_node(pick)
+    for view in (each for each in later_views if "unbacked_bindings" not in each.meta):
+        view.meta["val"] = _value_of(view)
+
+
+def _value_of(node: Node) -> Any:
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
     with _current_fake_mode(), _python_dispatcher():
-        node.meta = {"val": node.target(*args, **kwargs)}
-    node.meta["partitioner_tag"] = before.meta.get("partitioner_tag")
-    return node
+        return node.target(*args, **kwargs)

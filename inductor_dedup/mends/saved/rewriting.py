@@ -18,6 +18,9 @@ _trace = find_function("torch._inductor.pattern_matcher:fwd_only")
 _free_symbols = find("torch.fx.experimental.symbolic_shapes:free_symbols")
 _Saved = find("torch._functorch._aot_autograd.descriptors:SavedForBackwardsAOTOutput")
 
+IS_KEPT_IN_EAGER = "inductor_dedup_is_kept_in_eager"
+"""In the meta of a checkpoint's op: eager mode's backward pass does not run it again."""
+
 
 def asks_a_size(node: Node) -> bool:
     return str(node.target).startswith("aten.sym_")
@@ -72,7 +75,8 @@ class Pair:
         for node in self.backward.graph.nodes:
             twin, value = by_name.get(node.name), node.meta.get("val")
             is_twin = twin is not None and value is not None and twin.meta.get("val") is value
-            if is_twin and not node.meta.keys() & {"recompute", "unbacked_bindings"}:
+            is_asked_for = "recompute" in node.meta and IS_KEPT_IN_EAGER not in node.meta
+            if is_twin and not is_asked_for and "unbacked_bindings" not in node.meta:
                 twins[node] = twin
         return twins
 
