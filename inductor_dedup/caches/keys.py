@@ -116,6 +116,8 @@ class Keys:
             return True
         if "views" not in active:
             return False
+        if graphs.calls_subgraphs(gm):  # whose results may be copied
+            return True
         if any(map(no_ops.copies_that_would_merge, graphs.graphs_of(gm))):
             return True
         if gm and no_ops.may_keep_a_written_value(gm.graph):

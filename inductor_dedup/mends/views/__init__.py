@@ -9,7 +9,7 @@ lowers what was rewritten, ``dead_code`` keeps it there, and ``frames`` has late
 ``donations`` and ``old_values`` keep the backward pass out of a written input.
 ``two_writes`` keeps an input's last write from overwriting a value that is still needed.
 ``no_ops`` keeps ``x * 1`` a copy, and ``early_reads`` keeps reads ahead of a custom op's write.
-``equal_results`` keeps two equal results apart.
+``equal_results`` keeps two equal results apart, and ``subgraph_results`` those of a subgraph.
 What none of them can make right goes to ``eager``.
 """
 
@@ -34,6 +34,7 @@ from . import (
     no_ops,
     old_values,
     roots,
+    subgraph_results,
 )
 
 
@@ -48,6 +49,7 @@ def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextMa
     old_values.never_compute_again(context, patches)
     early_reads.compute_first(context, patches)
     launches.decompose(context, patches)
+    subgraph_results.give_own_memory(context, patches)
     dead_code.keep_launches(context, patches)
     eager.rescue_backward_graphs(context, patches)
     frames.guard_or_leave_to_eager(context, patches)

@@ -1,0 +1,89 @@
+"""A region, a branch or a loop may give a slice, or one tensor twice. So may its backward pass."""
+
+import pytest
+import torch
+from cases import ramp
+from overwrites import bump, check
+from support import restart
+
+import inductor_dedup
+
+
+def joined(x, y):
+    return torch.cat([y, x]).cumsum(0)
+
+
+SLICES = {
+    "a slice": lambda x, y: joined(x, y)[8:],
+    "one that is not aligned": lambda x, y: joined(x, y)[1:9],
+    "a view of a copy of one": lambda x, y: joined(x, y).view(4, 4)[2:].clone().view(8),
+    "a chunk": lambda x, y: joined(x, y).chunk(2)[1],
+}
+
+
+def as_a_region(body):
+    return torch.compiler.nested_compile_region(lambda x, y: body(x, y))
+
+
+def as_a_branch(body):
+    return lambda x, y: torch.cond(x.sum() < 99, body, lambda x, y: body(y, x), (x, y))
+
+
+def as_a_loop(body):
+    return lambda x, y: torch.while_loop(
+        lambda turn, _: turn < 1, lambda turn, x: (turn + 1, body(x, y)), (x.new_zeros(()), x)
+    )[1]
+
+
+def program_of(block):
+    return lambda x, y: (block(x.exp(), y.cumsum(0) / 8) / 8).sin().cumsum(0)
+
+
+def check_results(compiled, eager, device, *, trains=False):
+    def outcome(function):
+        inputs = [(ramp(8, device) / each).requires_grad_(trains) for each in (2, 3)]
+        result = function(*inputs)
+        return result, trains and torch.autograd.grad(result.sum(), inputs)
+
+    check(outcome, compiled, eager, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("wrapped", [as_a_region, as_a_branch, as_a_loop])
+@pytest.mark.parametrize("body", SLICES)
+def test_a_result_with_an_offset(body, wrapped, device, installed):
+    compiled = torch.compile(program_of(wrapped(SLICES[body])), fullgraph=True)
+    check_results(compiled, program_of(SLICES[body]), device)
+
+
+def test_stocks_wrong_graph_is_not_taken_from_the_cache(device):
+    body = SLICES["a slice"]
+    program = program_of(as_a_branch(body))
+    with pytest.raises(AssertionError, match="not close"):
+        check_results(torch.compile(program), program_of(body), device)
+    restart()
+    inductor_dedup.install(strict=True)
+    check_results(torch.compile(program), program_of(body), device)
+
+
+GRADIENTS = {
+    "slices": lambda x, y: joined(x, y).sin().view(2, 8).sum(0),
+    "one tensor twice": lambda x, y: (x + y).sin(),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("body", GRADIENTS)
+def test_a_regions_gradients_are(body, dynamic, device, installed):
+    program = program_of(as_a_region(GRADIENTS[body]))
+    check_results(torch.compile(program, dynamic=dynamic), program, device, trains=True)
+
+
+def test_a_kernel_may_write_a_view_of_such_a_result(device, installed):
+    region = as_a_region(lambda x, y: joined(joined(x, y), y)[8:])
+
+    def program(x, y):
+        result = region(x, y)
+        bump(result[4:12])
+        return result.sin()
+
+    check_results(torch.compile(program, fullgraph=True), program, device)
