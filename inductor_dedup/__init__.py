@@ -27,7 +27,7 @@ from .support.forking import Lock
 if TYPE_CHECKING:
     from .installation import Installation
 
-__version__ = "0.4.5"
+__version__ = "0.4.6"
 __all__ = [
     "BinaryReport",
     "FallbackWarning",
