@@ -141,6 +141,28 @@ def wrap_donations(context: Wiring, patches: Patches) -> None:
     patches.wrap(path, collect, "fw_module", "bw_module", "fw_metadata")
 
 
+def wrap_subgraphs(context: Wiring, patches: Patches) -> None:
+    """Act at each call of a region or a shared layer, and before any subgraph is lowered."""
+
+    def act(name: str, original: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        wrappers = []
+        # Imported only if the stage is on, so that a torch which breaks one spares the other.
+        if "layers" in context.active:
+            from .layers import lowering
+
+            wrappers.append(getattr(lowering, name))
+        if "views" in context.active and context.enabled():
+            from .mends.views import subgraph_results
+
+            wrappers.append(getattr(subgraph_results, name))
+        return _inside(wrappers, original)(*args, **kwargs)
+
+    path = "torch._higher_order_ops.invoke_subgraph:InvokeSubgraphHOP.__call__"
+    patches.wrap(path, functools.partial(act, "call_subgraph"), "self", "subgraph", "identifier")
+    path = "torch._inductor.graph:GraphLowering.make_subgraph"
+    patches.wrap(path, functools.partial(act, "make_subgraph"), "self", "gm")
+
+
 def extend_cache_keys(context: Wiring, patches: Patches) -> None:
     """Act each time that torch makes a graph's cache key."""
     stages = context.attached

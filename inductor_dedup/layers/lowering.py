@@ -81,7 +81,7 @@ def _follows_operands(
     return not is_call(node) and original(updater, node, *args, **kwargs)
 
 
-def _fake_call(
+def call_subgraph(
     original: Stock, op: object, subgraph: GraphModule, name: str, *operands: Any
 ) -> Any:
     """Answer a call on fake tensors from the subgraph's recorded outputs.
@@ -93,7 +93,7 @@ def _fake_call(
     return tuple(blank_like(node.meta["val"]) for node in subgraph.graph.output_node().args[0])
 
 
-def _make_subgraph(original: Stock, *args: Any, **kwargs: Any) -> SubgraphLowering:
+def make_subgraph(original: Stock, *args: Any, **kwargs: Any) -> SubgraphLowering:
     subgraph = original(*args, **kwargs)
     if is_ours(subgraph.name):
         subgraph.bw_donated_idxs = None  # they count the inputs of the whole graph
@@ -168,10 +168,8 @@ def _assert_sizes(original: Stock, wrapper: PythonWrapperCodegen) -> None:
 
 def attach(patches: Patches) -> None:
     patches.wrap("torch.fx.passes.fake_tensor_prop:FakeTensorProp.run_node", _propagate)
-    patches.wrap("torch._higher_order_ops.invoke_subgraph:InvokeSubgraphHOP.__call__", _fake_call)
     if exists(_UPDATER):
         patches.wrap(_UPDATER, _follows_operands)
-    patches.wrap("torch._inductor.graph:GraphLowering.make_subgraph", _make_subgraph)
     patches.wrap(f"{_IR}:InvokeSubgraph.create", _lower_call, "subgraph")
     patches.wrap(f"{_WRAPPER}:PythonWrapperCodegen.codegen_subgraph_common", _define, "self")
     asserts = f"{_WRAPPER}:SubgraphPythonWrapperCodegen.codegen_input_size_asserts"

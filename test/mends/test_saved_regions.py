@@ -135,3 +135,20 @@ def test_an_operand_that_eager_saves_in_a_region_within_another_is_read_anew(dev
         return torch.autograd.grad(result.sum(), x)
 
     check(gradient_of, torch.compile(lambda x: outer(x)), outer)
+
+
+@pytest.mark.parametrize("overwritten", [0, 1], ids=["its input", "its result"])
+def test_a_checkpoints_result_is_saved_and_not_computed_again(overwritten, device, installed):
+    region = torch.compiler.nested_compile_region(lambda x, y: x * y)
+
+    def program(x, weight):
+        square = in_a_checkpoint(lambda x: x @ x, x)
+        return region(square, weight) + region(square, 2 * weight), square
+
+    def gradient_of(function):
+        x, weight = (ramp(4, device).view(2, 2).clone().requires_grad_() for _ in "xw")
+        result, square = function(x, weight)
+        (x, square)[overwritten].data.add_(1)
+        return torch.autograd.grad(result.sum(), weight)
+
+    check(gradient_of, torch.compile(program), program)

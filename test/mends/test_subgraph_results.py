@@ -22,7 +22,9 @@ SLICES = {
 
 
 def as_a_region(body):
-    return torch.compiler.nested_compile_region(lambda x, y: body(x, y))
+    """Called twice, since newer releases write out a region that is called once."""
+    region = torch.compiler.nested_compile_region(lambda x, y: body(x, y))
+    return lambda x, y: (region(x, y) + region(x / 1.0, y)) / 2
 
 
 def as_a_branch(body):
@@ -78,12 +80,28 @@ def test_a_regions_gradients_are(body, dynamic, device, installed):
     check_results(torch.compile(program, dynamic=dynamic), program, device, trains=True)
 
 
-def test_a_kernel_may_write_a_view_of_such_a_result(device, installed):
-    region = as_a_region(lambda x, y: joined(joined(x, y), y)[8:])
+@torch.library.custom_op("subgraph_results::double", mutates_args=["target"])
+def double(target: torch.Tensor) -> None:
+    target.mul_(2)
+
+
+LONG_SLICES = {
+    "a slice": lambda x, y: joined(joined(x, y), y)[8:],
+    "a copy of one": lambda x, y: joined(joined(x, y), y)[8:].clone(),
+    "one of a cheap value": lambda x, y: (2 * joined(joined(x, y), y))[8:],
+}
+
+
+@pytest.mark.parametrize("write", [bump, double], ids=["a kernel", "a custom op"])
+@pytest.mark.parametrize("body", LONG_SLICES)
+def test_a_view_of_a_regions_result_is_written(body, write, device, installed):
+    region = torch.compiler.nested_compile_region(LONG_SLICES[body])
 
     def program(x, y):
-        result = region(x, y)
-        bump(result[4:12])
-        return result.sin()
+        first, second = region(x, y), region(y, x)
+        write(first[4:12])
+        old = second.clone()
+        write(second[:8])
+        return torch.stack([first, second, old])
 
     check_results(torch.compile(program, fullgraph=True), program, device)

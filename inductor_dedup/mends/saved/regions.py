@@ -14,9 +14,12 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
-from ...support.patching import find
+from ...support.patching import find, find_function
+from ...support.tensors import certainly
 from ...tracing.graphs import (
+    REGION,
     base_of,
     inputs_first,
     region_calls,
@@ -31,6 +34,7 @@ from .rewriting import is_a_size
 
 _python_dispatcher = find("torch._dispatch.python:enable_python_dispatcher")
 _current_fake_mode = find("torch._guards:detect_fake_mode")
+_must_recompute = find_function("torch._functorch.partitioners:must_recompute")
 _sizes_from_data = find("torch.fx.experimental.symbolic_shapes:free_unbacked_symbols")
 
 
@@ -60,33 +64,55 @@ def _shared_memory(region: Graph) -> dict[Node, list[Node]]:
 
 
 def _can_be_made_outside(pick: Node, inner: Node) -> bool:
-    """A size that depends on data has another symbol in each call."""
     base = base_of(inner)
-    has_sizes = base is inner or base.op == "placeholder" or not _sizes_from_data(tensor_at(base))
-    later_views = list(views_of(pick))[1:] if viewed(inner) else ()
-    return has_sizes and _steps_to(inner) is not None and all(map(_is_step, later_views))
+    if base is inner:
+        return True
+    # A size that depends on data has another symbol in each call.
+    has_sizes = base.op == "placeholder" or not _sizes_from_data(tensor_at(base))
+    # The caller was traced for a result at the start of its own storage, as an op may rely on.
+    users = (user for view in views_of(pick) for user in view.users if user.op != "output")
+    may_be_a_view = all(reads_only_elements(user) or user.target is REGION for user in users)
+    is_at_start = certainly(tensor_at(inner).storage_offset() == 0)
+    return has_sizes and (is_at_start or may_be_a_view) and _steps_to(inner) is not None
 
 
-def take_views_in_the_caller(joint: Graph) -> None:
-    """Where a region's outputs share memory, with an operand or each other, use just one base."""
+def take_views_in_the_caller(joint: Graph) -> list[Node]:
+    """Where a region's outputs share memory, with an operand or each other, use just one base.
+
+    Returns the operands that regions outside any checkpoint have saved.
+    """
     calls = defaultdict(list)
+    saved: list[Node] = []
     for call in region_calls(joint, "fw"):
         calls[subgraph_at(call.args[0])].append(call)
     for region, of_region in calls.items():
         if shared := _shared_memory(region):
             for call in of_region:
-                _take_views(call, region, shared)
+                operands = _take_views(call, region, shared)
+                saved += () if _must_recompute(call) else operands
             _drop_unused(region, of_region, {each for group in shared.values() for each in group})
+    return saved
 
 
-def _take_views(call: Node, region: Graph, shared: Container[Node]) -> None:
+def never_recompute(operands: Iterable[Node]) -> None:
+    """Have the caller save these as their region did, also where a checkpoint has made them."""
+    for base in map(base_of, operands):
+        maker = base.args[0] if base.target is operator.getitem else base
+        for node in filter(_must_recompute, (base, maker)):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _take_views(call: Node, region: Graph, shared: Container[Node]) -> list[Node]:
+    """Returns the operands that the region has saved."""
     outside = dict(zip(region.find_nodes(op="placeholder"), call.args[2:], strict=False))
+    operands = [operand for given, operand in outside.items() if given in shared]
     for pick in sorted(call.users):
         inner = region.output_node().args[0][pick.args[1]]
         if inner and (base := base_of(inner)) in shared and _can_be_made_outside(pick, inner):
             if base not in outside:
                 outside[base] = _pick_anew(call, base)
             _replace(pick, inner, outside)
+    return operands
 
 
 def _drop_unused(region: Graph, calls: list[Node], outputs: Container[Node]) -> None:

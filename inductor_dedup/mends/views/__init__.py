@@ -10,6 +10,7 @@ lowers what was rewritten, ``dead_code`` keeps it there, and ``frames`` has late
 ``two_writes`` keeps an input's last write from overwriting a value that is still needed.
 ``no_ops`` keeps ``x * 1`` a copy, and ``early_reads`` keeps reads ahead of a custom op's write.
 ``equal_results`` keeps two equal results apart, and ``subgraph_results`` those of a subgraph.
+``region_modes`` keeps the calls of a region under ``no_grad`` or autocast from the others.
 What none of them can make right goes to ``eager``.
 """
 
@@ -33,8 +34,9 @@ from . import (
     launches,
     no_ops,
     old_values,
+    region_modes,
     roots,
-    subgraph_results,
+    subgraph_results,  # noqa: F401  `hooks` calls it, and its names are looked up here
 )
 
 
@@ -49,7 +51,7 @@ def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextMa
     old_values.never_compute_again(context, patches)
     early_reads.compute_first(context, patches)
     launches.decompose(context, patches)
-    subgraph_results.give_own_memory(context, patches)
+    region_modes.trace_in_each(context, patches)
     dead_code.keep_launches(context, patches)
     eager.rescue_backward_graphs(context, patches)
     frames.guard_or_leave_to_eager(context, patches)

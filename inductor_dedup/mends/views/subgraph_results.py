@@ -12,12 +12,16 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_map_only
 
-from ...context import Context
-from ...support.patching import Patches, Stock
+from ...support.patching import Stock, find
 from ...support.tensors import certainly
 from ...tracing.graphs import IS_PIECE, REGION, owner_of, storage_at, tensor_at, viewed
+from . import compiles
 from .compiles import or_eager
+from .region_modes import name_in_these_modes
+
+_FakeTensor = find("torch._subclasses.fake_tensor:FakeTensor")
 
 
 def _may_have_an_offset(result: Node) -> bool:
@@ -50,15 +54,30 @@ def _copy_results(gm: GraphModule, *, is_region: bool) -> None:
     output.args = torch.fx.map_arg(output.args, on_its_own)
 
 
-def give_own_memory(context: Context, patches: Patches) -> None:
+def make_subgraph(original: Stock, caller: Any, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Add the copies just before a subgraph is lowered, when no pass can drop them."""
+    call = caller.current_node
+    is_called = call is not None and isinstance(call.target, torch._ops.HigherOrderOperator)
+    if is_called and IS_PIECE not in gm.meta:
+        with or_eager():
+            _copy_results(gm, is_region=any(op is REGION for op in (call.target, *call.args)))
+    return original(caller, gm, *args, **kwargs)
 
-    def make_subgraph(original: Stock, caller: Any, gm: GraphModule, *args: Any, **kw: Any) -> Any:
-        call = caller.current_node
-        is_called = call is not None and isinstance(call.target, torch._ops.HigherOrderOperator)
-        if is_called and IS_PIECE not in gm.meta and context.enabled():
-            with or_eager():
-                _copy_results(gm, is_region=any(op is REGION for op in (call.target, *call.args)))
-        return original(caller, gm, *args, **kw)
 
-    patches.wrap("torch._inductor.graph:GraphLowering.make_subgraph", make_subgraph, "self", "gm")
+def call_subgraph(
+    original: Stock, op: object, body: object, name: str | None, *operands: Any
+) -> Any:
+    """Have the caller traced for those copies, as torch does for a branch or a loop.
+
+    Torch finds a view that an op writes by its offset in the fake tensor's storage.
+    """
+    if not compiles.graph.get():
+        return original(op, body, name, *operands)
+    results = original(op, body, name_in_these_modes(name), *operands)
+    return tree_map_only(_FakeTensor, _without_offset, results)
+
+
+def _without_offset(fake: torch.Tensor) -> torch.Tensor:
+    if fake.layout != torch.strided or certainly(fake.storage_offset() == 0):
+        return fake
+    return fake.new_empty_strided(fake.shape, fake.stride())
