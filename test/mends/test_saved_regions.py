@@ -68,9 +68,9 @@ opaque_exp.register_autograd(
 
 RESULTS = {  # each is in memory that eager mode saves
     "the saved tensor": lambda y: y.tanh(),
-    "a view of it": lambda y: y.view(4, 2).exp().t().t().flatten(),
+    "a view of it": lambda y: y.view(-1, 2).exp().t().t().flatten(),
     "a part of it": lambda y: opaque_exp(y.repeat(2))[8:],
-    "a part of a part": lambda y: opaque_exp(y.repeat(2)).view(2, 8)[1],
+    "a part of a part": lambda y: opaque_exp(y.repeat(2)).view(2, -1)[1],
 }
 
 
@@ -80,7 +80,7 @@ def test_a_result_that_eager_saves_is_read_anew(result, dynamic, device, install
     region = torch.compiler.nested_compile_region(lambda x, y: RESULTS[result](x * y / 4))
 
     def program(x, state):
-        return region(region(x, state), state)
+        return region(region(region(x, state), state), state)
 
     def gradient_of(function):
         result = function(x := ramp(8, device).requires_grad_(), ramp(8, device))
@@ -110,18 +110,18 @@ def test_a_result_that_eager_does_not_save_may_be_overwritten(device, installed)
     check(gradient_of, torch.compile(program), program)
 
 
-@pytest.mark.parametrize("run", [lambda block, x: block(x), in_a_checkpoint], ids=["", "again"])
-def test_the_caller_may_restride_a_result_that_has_an_offset(run, device, installed):
-    region = torch.compiler.nested_compile_region(RESULTS["a part of it"])
+def test_each_call_saves_the_result_of_the_one_before(device, installed):
+    region = torch.compiler.nested_compile_region(lambda x, weight: (x @ weight.t()).tanh())
 
-    def program(x):
-        return run(lambda x: region(x).as_strided((2, 2), (1, 2)).cumsum(0).sin(), x)
+    def program(x, weight):
+        first = region(x, weight)
+        return first[1:].sum() + region(region(first, weight), weight).sum()
 
-    def outcome(function):
-        result = function(x := ramp(8, device).requires_grad_())
-        return result, torch.autograd.grad(result.sum(), x)
+    def gradients(function):
+        inputs = [ramp(16, device).view(4, 4).div(4).requires_grad_() for _ in "xw"]
+        return torch.autograd.grad(function(*inputs), inputs)
 
-    check(outcome, torch.compile(program), program)
+    check(gradients, torch.compile(program, dynamic=True), program)
 
 
 @pytest.mark.skipif(TORCH < (2, 10), reason="stock cannot compile it")

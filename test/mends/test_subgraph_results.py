@@ -68,7 +68,7 @@ def test_stocks_wrong_graph_is_not_taken_from_the_cache(device):
 
 
 GRADIENTS = {
-    "slices": lambda x, y: joined(x, y).sin().view(2, 8).sum(0),
+    "slices": lambda x, y: joined(x, y).sin().view(2, -1).sum(0),
     "one tensor twice": lambda x, y: (x + y).sin(),
 }
 
@@ -105,3 +105,30 @@ def test_a_view_of_a_regions_result_is_written(body, write, device, installed):
         return torch.stack([first, second, old])
 
     check_results(torch.compile(program, fullgraph=True), program, device)
+
+
+def test_a_view_of_a_result_with_gaps_is_written(device, installed):
+    region = torch.compiler.nested_compile_region(lambda x, y: joined(x, y).view(4, 4)[:, 1:3])
+
+    def program(x, y):
+        first, second = region(x, y), region(y, x)
+        double(first[1:])
+        return first + second
+
+    check_results(torch.compile(program, fullgraph=True), program, device)
+
+
+def restrided(*place):
+    region = torch.compiler.nested_compile_region(SLICES["one that is not aligned"])
+    return lambda x, y: region(x, y).sum() + region(y, x).as_strided(*place)
+
+
+def test_such_a_result_may_be_given_other_strides(device, installed):
+    program = restrided((2, 3), (1, 2))
+    check_results(torch.compile(program, fullgraph=True), program, device)
+
+
+@pytest.mark.parametrize("place", [((4,), (1,), 2), ((12,), (1,))], ids=["an offset", "past it"])
+def test_what_lies_beside_such_a_result_is_refused(place, device, installed):
+    with pytest.raises(RuntimeError, match="take the slice outside"):
+        torch.compile(restrided(*place))(ramp(8, device), ramp(8, device))

@@ -56,10 +56,10 @@ def attach(context: Context, patches: Patches) -> None:
         reads = histories = None
         with context.faults.catching("saved"):
             if context.enabled():
-                operands = regions.take_views_in_the_caller(joint.graph)
+                regions.take_views_in_the_caller(joint.graph)
                 histories = None if is_subgraph else double_backward.Histories(joint.graph)
                 reads = EagerReads(joint, num_fwd_outputs)
-                regions.never_recompute(operands)  # only now, since eager mode may
+                regions.keep_saved_operands(joint.graph)  # `reads` would take it for a policy
         forward, backward = original(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
         if reads is not None:
             with context.faults.catching("saved"):

@@ -6,6 +6,8 @@ A compiled graph computes that result again too, and so reads tensors that eager
 
 from __future__ import annotations
 
+import bisect
+import math
 from collections.abc import Container, Hashable, Iterable, Iterator
 
 from torch.fx import Graph, Node
@@ -34,13 +36,15 @@ class Checkpoints:
     def __init__(self, joint: Graph, backward: Container[Node]) -> None:
         forward = [node for node in joint.nodes if node not in backward]
         self._of = {node: key for node in forward if (key := _around(node)) is not None}
-        self._of_step = {node.meta.get("seq_nr"): self._of.get(node) for node in reversed(forward)}
-        self._of_step.pop(None, None)
+        steps = {node.meta["seq_nr"]: node for node in reversed(forward) if "seq_nr" in node.meta}
+        self._steps = sorted(steps.items())  # by autograd's count, each with its first node
 
-    def _of_reader(self, node: Node, if_unknown: Hashable = None) -> Hashable:
+    def _of_reader(self, node: Node) -> Hashable:
         if node.meta.get("source_fn_stack"):  # it is from a Function's `backward`
             return _around(node)
-        return self._of_step.get(node.meta.get("seq_nr"), if_unknown)
+        # Tracing a region counts on, so the number of its call is a little higher.
+        index = bisect.bisect_left(self._steps, (node.meta.get("seq_nr", math.inf),))
+        return self._of.get(self._steps[index][1]) if index < len(self._steps) else None
 
     def has(self, reader: Node) -> bool:
         """Whether a node of the backward pass is part of the derivative of a checkpoint's op."""
@@ -48,8 +52,7 @@ class Checkpoints:
 
     def recomputes(self, operand: Node, reader: Node) -> bool:
         """Whether such a node is given this operand from its checkpoint's second run."""
-        checkpoint = self._of.get(operand)
-        return checkpoint is not None and self._of_reader(reader, checkpoint) == checkpoint
+        return operand in self._of and self._of[operand] == self._of_reader(reader)
 
     def sources(self, recomputed: Iterable[Node]) -> Iterator[Node]:
         """The tensors that are read to compute these again. Marks the ops that need not run."""

@@ -76,43 +76,39 @@ def _can_be_made_outside(pick: Node, inner: Node) -> bool:
     return has_sizes and (is_at_start or may_be_a_view) and _steps_to(inner) is not None
 
 
-def take_views_in_the_caller(joint: Graph) -> list[Node]:
-    """Where a region's outputs share memory, with an operand or each other, use just one base.
-
-    Returns the operands that regions outside any checkpoint have saved.
-    """
+def take_views_in_the_caller(joint: Graph) -> None:
+    """Where a region's outputs share memory, with an operand or each other, use just one base."""
     calls = defaultdict(list)
-    saved: list[Node] = []
     for call in region_calls(joint, "fw"):
         calls[subgraph_at(call.args[0])].append(call)
     for region, of_region in calls.items():
         if shared := _shared_memory(region):
             for call in of_region:
-                operands = _take_views(call, region, shared)
-                saved += () if _must_recompute(call) else operands
+                _take_views(call, region, shared)
             _drop_unused(region, of_region, {each for group in shared.values() for each in group})
-    return saved
 
 
-def never_recompute(operands: Iterable[Node]) -> None:
-    """Have the caller save these as their region did, also where a checkpoint has made them."""
-    for base in map(base_of, operands):
+def keep_saved_operands(joint: Graph) -> None:
+    """What a region after a checkpoint has saved is not computed again, though that has made it."""
+
+    def operands(calls: Iterable[Node]) -> set[Node]:
+        return {base_of(each) for call in calls for each in call.all_input_nodes}
+
+    outside = (call for call in region_calls(joint, "fw") if not _must_recompute(call))
+    for base in operands(outside) & operands(region_calls(joint, "bw")):
         maker = base.args[0] if base.target is operator.getitem else base
-        for node in filter(_must_recompute, (base, maker)):
+        for node in list(filter(_must_recompute, (base, maker))):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def _take_views(call: Node, region: Graph, shared: Container[Node]) -> list[Node]:
-    """Returns the operands that the region has saved."""
+def _take_views(call: Node, region: Graph, shared: Container[Node]) -> None:
     outside = dict(zip(region.find_nodes(op="placeholder"), call.args[2:], strict=False))
-    operands = [operand for given, operand in outside.items() if given in shared]
     for pick in sorted(call.users):
         inner = region.output_node().args[0][pick.args[1]]
         if inner and (base := base_of(inner)) in shared and _can_be_made_outside(pick, inner):
             if base not in outside:
                 outside[base] = _pick_anew(call, base)
             _replace(pick, inner, outside)
-    return operands
 
 
 def _drop_unused(region: Graph, calls: list[Node], outputs: Container[Node]) -> None:

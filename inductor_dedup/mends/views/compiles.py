@@ -61,6 +61,7 @@ class Graph:
 
     kernels: list[str] = field(default_factory=list)  # by name, as they are launched
     is_in_a_function: bool = False  # in the `forward` of an autograd.Function that is running
+    has_regions: bool = False  # once the first call of a `nested_compile_region` is traced
 
 
 @dataclass

@@ -15,21 +15,38 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_map_only
 
 from ...support.patching import Stock, find
-from ...support.tensors import certainly
-from ...tracing.graphs import IS_PIECE, REGION, owner_of, storage_at, tensor_at, viewed
+from ...support.tensors import certainly, is_dense, span
+from ...tracing import naming
+from ...tracing.graphs import (
+    IS_PIECE,
+    REGION,
+    nodes_of,
+    owner_of,
+    storage_at,
+    subgraph_at,
+    tensor_at,
+    viewed,
+)
 from . import compiles
 from .compiles import or_eager
 from .region_modes import name_in_these_modes
 
 _FakeTensor = find("torch._subclasses.fake_tensor:FakeTensor")
+_READS_BESIDE = (
+    "inductor_dedup cannot compile `as_strided` with an offset or past the end of a slice that a "
+    "nested_compile_region returns. Return the whole tensor, and take the slice outside."
+)
+
+
+def _has_an_offset(node: object) -> bool:
+    tensor = tensor_at(node) if isinstance(node, Node) and storage_at(node) else None
+    return tensor is not None and not certainly(tensor.storage_offset() == 0)
 
 
 def _may_have_an_offset(result: Node) -> bool:
     """The views of a copy that a pass has dropped still count from the start of that copy."""
     while source := viewed(result):
-        if (tensor := tensor_at(result)) is not None and not certainly(
-            tensor.storage_offset() == 0
-        ):
+        if _has_an_offset(result):
             return True
         result = source
     return False
@@ -64,6 +81,25 @@ def make_subgraph(original: Stock, caller: Any, gm: GraphModule, *args: Any, **k
     return original(caller, gm, *args, **kwargs)
 
 
+def _stays_within(restrided: Node) -> bool:
+    source, view = tensor_at(restrided.all_input_nodes[0]), tensor_at(restrided)
+    has_its_start = len(restrided.args) <= 3 and "storage_offset" not in restrided.kwargs
+    return has_its_start and is_dense(source) and certainly(span(view) <= span(source))
+
+
+def _reads_beside_a_copy(gm: GraphModule | None) -> bool:
+    """For Dynamo's graph, in which each ``as_strided`` is the user's."""
+    slices = set()
+    for call in (node for node in nodes_of(gm) if node.target is REGION):
+        results = subgraph_at(call.args[0]).output_node().args[0]
+        slices |= {storage_at(pick) for pick in call.users if _has_an_offset(results[pick.args[1]])}
+    calls = (node for node in nodes_of(gm) if node.op.startswith("call"))
+    restrided = (node for node in calls if "as_strided" in str(node.target))
+    return any(
+        storage_at(i.all_input_nodes[0]) in slices and not _stays_within(i) for i in restrided
+    )
+
+
 def call_subgraph(
     original: Stock, op: object, body: object, name: str | None, *operands: Any
 ) -> Any:
@@ -71,9 +107,15 @@ def call_subgraph(
 
     Torch finds a view that an op writes by its offset in the fake tensor's storage.
     """
-    if not compiles.graph.get():
+    if not (graph := compiles.graph.get()):
         return original(op, body, name, *operands)
-    results = original(op, body, name_in_these_modes(name), *operands)
+    if (renamed := name_in_these_modes(name)) != name and not graph.has_regions:
+        graph.has_regions = True
+        with or_eager():
+            is_refused = _reads_beside_a_copy(naming.graph.get())
+        if is_refused:  # and not left to eager, where Dynamo would compile the region by itself
+            raise RuntimeError(_READS_BESIDE)
+    results = original(op, body, renamed, *operands)
     return tree_map_only(_FakeTensor, _without_offset, results)
 
 
