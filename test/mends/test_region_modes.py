@@ -5,9 +5,10 @@ import torch
 from cases import ramp
 from overwrites import check
 
+NOT_THE_DEFAULT = {"cpu": torch.float16, "cuda": torch.bfloat16}
 MODES = {
     "no_grad": lambda device: torch.no_grad(),
-    "autocast": lambda device: torch.autocast(device, torch.bfloat16),
+    "autocast": lambda device: torch.autocast(device, NOT_THE_DEFAULT[device]),
 }
 
 
@@ -21,11 +22,15 @@ class Reverse(torch.autograd.Function):
         return -gradient
 
 
+BODIES = {"plain": lambda x, y: x @ y, "a Function": lambda x, y: Reverse.apply(x) @ y}
+
+
+@pytest.mark.parametrize("body", BODIES)
 @pytest.mark.parametrize("is_first", [True, False], ids=["first", "last"])
 @pytest.mark.parametrize("mode", MODES)
 @torch._inductor.config.patch(shape_padding=False)  # which fails in a region, in stock
-def test_one_call_is_under(mode, is_first, device, installed):
-    region = torch.compiler.nested_compile_region(lambda x, y: Reverse.apply(x) @ y)
+def test_one_call_is_under(mode, is_first, body, device, installed):
+    region = torch.compiler.nested_compile_region(BODIES[body])
     kind = torch.device(device).type
 
     def program(x, y):

@@ -152,3 +152,14 @@ def test_a_checkpoints_result_is_saved_and_not_computed_again(overwritten, devic
         return torch.autograd.grad(result.sum(), weight)
 
     check(gradient_of, torch.compile(program), program)
+
+
+def test_every_other_call_is_in_a_checkpoint(device, installed):
+    region = torch.compiler.nested_compile_region(lambda x, y: (x * y).cumsum(0).sin() * x)
+
+    def program(x, state):
+        for _ in range(2):
+            x = region(in_a_checkpoint(region, x, state), state)
+        return x
+
+    check(lambda f: gradient(f, device, lambda _: None), torch.compile(program), program)

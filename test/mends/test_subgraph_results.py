@@ -132,3 +132,8 @@ def test_such_a_result_may_be_given_other_strides(device, installed):
 def test_what_lies_beside_such_a_result_is_refused(place, device, installed):
     with pytest.raises(RuntimeError, match="take the slice outside"):
         torch.compile(restrided(*place))(ramp(8, device), ramp(8, device))
+
+
+def test_the_region_itself_may_read_there(device, installed):
+    block = as_a_region(lambda x, y: joined(x, y).as_strided((8,), (1,), 4))
+    check_results(torch.compile(program_of(block), fullgraph=True), program_of(block), device)

@@ -95,10 +95,9 @@ def keep_saved_operands(joint: Graph) -> None:
         return {base_of(each) for call in calls for each in call.all_input_nodes}
 
     outside = (call for call in region_calls(joint, "fw") if not _must_recompute(call))
-    for base in operands(outside) & operands(region_calls(joint, "bw")):
-        maker = base.args[0] if base.target is operator.getitem else base
-        for node in list(filter(_must_recompute, (base, maker))):
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for base in filter(_must_recompute, operands(outside) & operands(region_calls(joint, "bw"))):
+        if base.target is not operator.getitem:  # an op with several results is saved whole or not
+            base.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _take_views(call: Node, region: Graph, shared: Container[Node]) -> None:

@@ -52,6 +52,7 @@ def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextMa
     early_reads.compute_first(context, patches)
     launches.decompose(context, patches)
     region_modes.trace_in_each(context, patches)
+    region_modes.keep_autocast_dtypes(context, patches)
     dead_code.keep_launches(context, patches)
     eager.rescue_backward_graphs(context, patches)
     frames.guard_or_leave_to_eager(context, patches)

@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_map_only
 
 from ...support.patching import Stock, find
@@ -20,7 +20,7 @@ from ...tracing import naming
 from ...tracing.graphs import (
     IS_PIECE,
     REGION,
-    nodes_of,
+    graphs_of,
     owner_of,
     storage_at,
     subgraph_at,
@@ -87,17 +87,15 @@ def _stays_within(restrided: Node) -> bool:
     return has_its_start and is_dense(source) and certainly(span(view) <= span(source))
 
 
-def _reads_beside_a_copy(gm: GraphModule | None) -> bool:
-    """For Dynamo's graph, in which each ``as_strided`` is the user's."""
+def _reads_beside_a_copy(graph: Graph) -> bool:
+    """For a graph of Dynamo's, in which each ``as_strided`` is the user's."""
     slices = set()
-    for call in (node for node in nodes_of(gm) if node.target is REGION):
+    for call in graph.find_nodes(op="call_function", target=REGION):
         results = subgraph_at(call.args[0]).output_node().args[0]
         slices |= {storage_at(pick) for pick in call.users if _has_an_offset(results[pick.args[1]])}
-    calls = (node for node in nodes_of(gm) if node.op.startswith("call"))
-    restrided = (node for node in calls if "as_strided" in str(node.target))
-    return any(
-        storage_at(i.all_input_nodes[0]) in slices and not _stays_within(i) for i in restrided
-    )
+    calls = (node for node in graph.nodes if node.op.startswith("call"))
+    views = (node for node in calls if "as_strided" in str(node.target))
+    return any(storage_at(i.all_input_nodes[0]) in slices and not _stays_within(i) for i in views)
 
 
 def call_subgraph(
@@ -112,7 +110,7 @@ def call_subgraph(
     if (renamed := name_in_these_modes(name)) != name and not graph.has_regions:
         graph.has_regions = True
         with or_eager():
-            is_refused = _reads_beside_a_copy(naming.graph.get())
+            is_refused = any(map(_reads_beside_a_copy, graphs_of(naming.graph.get())))
         if is_refused:  # and not left to eager, where Dynamo would compile the region by itself
             raise RuntimeError(_READS_BESIDE)
     results = original(op, body, renamed, *operands)
