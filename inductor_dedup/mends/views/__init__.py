@@ -11,6 +11,7 @@ lowers what was rewritten, ``dead_code`` keeps it there, and ``frames`` has late
 ``no_ops`` keeps ``x * 1`` a copy, and ``early_reads`` keeps reads ahead of a custom op's write.
 ``equal_results`` keeps two equal results apart, and ``subgraph_results`` those of a subgraph.
 ``region_modes`` keeps the calls of a region under ``no_grad`` or autocast from the others.
+``region_writes`` keeps what a region writes to its operands.
 What none of them can make right goes to ``eager``.
 """
 
@@ -35,6 +36,7 @@ from . import (
     no_ops,
     old_values,
     region_modes,
+    region_writes,
     roots,
     subgraph_results,  # noqa: F401  `hooks` calls it, and its names are looked up here
 )
@@ -53,6 +55,7 @@ def attach(context: Context, patches: Patches) -> Callable[[], AbstractContextMa
     launches.decompose(context, patches)
     region_modes.trace_in_each(context, patches)
     region_modes.keep_autocast_dtypes(context, patches)
+    region_writes.declare(context, patches)
     dead_code.keep_launches(context, patches)
     eager.rescue_backward_graphs(context, patches)
     frames.guard_or_leave_to_eager(context, patches)

@@ -17,8 +17,8 @@ import torch
 from ...context import Context
 from ...support.patching import Patches, Stock
 from ...support.tensors import plain_tensors, same_layout
-from ...tracing import graphs
-from . import compiles
+from ...tracing import graphs, naming
+from . import compiles, region_writes
 from .compiles import OverlapError, or_eager
 from .memory import overlapping_pairs, place_of, sharing_groups
 
@@ -115,6 +115,7 @@ def check_inputs(context: Context, patches: Patches) -> None:
         if graph is None or not (graph.kernels or (graph.is_in_a_function and context.enabled())):
             return original(merger, function, inputs, *args, **kwargs)
         with or_eager():
+            region_writes.refuse_in_control_flow(naming.graph.get())
             infos = kwargs["fw_metadata"].input_info
             setattr(merger, _WRITTEN, [info.mutates_data for info in infos])
             tensors, written = _flattened(inputs, infos)

@@ -30,6 +30,7 @@ from ...tracing.graphs import (
 from . import compiles
 from .compiles import or_eager
 from .region_modes import name_in_these_modes
+from .region_writes import kernel_that_writes_an_operand
 
 _FakeTensor = find("torch._subclasses.fake_tensor:FakeTensor")
 _READS_BESIDE = (
@@ -113,6 +114,11 @@ def call_subgraph(
             is_refused = any(map(_reads_beside_a_copy, graphs_of(naming.graph.get())))
         if is_refused:  # and not left to eager, where Dynamo would compile the region by itself
             raise RuntimeError(_READS_BESIDE)
+    if renamed != name and isinstance(body, GraphModule):
+        with or_eager():
+            is_written_out = kernel_that_writes_an_operand(body) is not None
+        if is_written_out:
+            return torch.fx.Interpreter(body).run(*operands)
     results = original(op, body, renamed, *operands)
     return tree_map_only(_FakeTensor, _without_offset, results)
 
