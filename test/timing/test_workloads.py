@@ -90,6 +90,7 @@ def test_ten_times_the_layers_is_no_more_kernel_work(device, installed, tmp_path
             tl.store(out + at, tl.load(x + at, mask=at < n) + amount, mask=at < n)
     """
     ours = str(ROOT / "inductor_dedup")
+    earlier = list(memos())  # held, or those of other tests could be freed between the two counts
 
     def work(layers):
         start_cold()
@@ -117,7 +118,7 @@ def test_ten_times_the_layers_is_no_more_kernel_work(device, installed, tmp_path
                 sys.settrace(None)
         torch.testing.assert_close(got, x + layers / 2)
         gc.collect()
-        held = sum(len(memo._entries) for memo in memos())
+        held = sum(len(memo._entries) for memo in {*earlier, *memos()})
         counts = (seen.analyses, seen.definitions, seen.built("shift"), len(seen.benchmarks))
         return counts, len(calls), held
 
